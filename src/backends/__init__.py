@@ -1,0 +1,38 @@
+"""What a backend plugin is written with. docs/your-own-backend.md is the guide."""
+
+from collections.abc import Callable
+
+from ..core.arrays import Array
+from ..core.backend import Backend, DeviceId, Layout, Memory
+from ..core.errors import Unavailable
+from ..core.kernel import Batch, Buffer, Kernel, Launcher, Totals
+from .hookspec import hookimpl
+
+__all__ = [
+    "Backend",
+    "Batch",
+    "Buffer",
+    "DeviceId",
+    "Kernel",
+    "Layout",
+    "Memory",
+    "Totals",
+    "Unavailable",
+    "cpu_launcher",
+    "hookimpl",
+]
+
+
+def cpu_launcher(
+    kernel: Kernel, address: Callable[[Array], int], threads: Callable[[], int] | None = None
+) -> Launcher:
+    """The fused CPU form of a kernel, for any arrays whose memory `address` can give.
+
+    `threads` is asked at each call how many to use.
+    """
+    try:
+        from .cpu.jit import launcher
+        from .cpu.threads import default_threads
+    except (ImportError, OSError) as error:
+        raise Unavailable(f"llvmlite did not load: {error}") from error
+    return launcher(kernel, address, threads or default_threads)

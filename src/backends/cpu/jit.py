@@ -1,0 +1,86 @@
+"""Compile a kernel and call it. Compiling takes a fraction of a second, so nothing goes to disk."""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import llvmlite.binding as llvm
+import numpy as np
+
+from ...core.arrays import Array
+from ...core.errors import Unavailable
+from ...core.kernel import Batch, Kernel, Launcher, Totals
+from ..fusion.host import Host
+from ..fusion.table import END_CHUNK, SIZE, pack_scalars, pack_tensors
+from .source import CHUNK, source
+from .target import Target, host_target
+from .threads import share
+
+#: Less work than this does not repay waking another thread.
+_ELEMENTS_PER_THREAD = 1 << 17
+_POINTER = ctypes.c_void_p
+_SIGNATURE = ctypes.CFUNCTYPE(None, _POINTER, ctypes.c_int64, _POINTER, _POINTER, _POINTER)
+
+
+def _optimised(text: str, target: Target) -> tuple[Any, Any]:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    machine = llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=target.features, opt=2, jit=True
+    )
+    module = llvm.parse_assembly(text, llvm.create_context())
+    module.data_layout = str(machine.target_data)
+    module.verify()
+    # The loops are written as vectors already, so LLVM's long pipelines would only cost time.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_instruction_combine_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return module, machine
+
+
+def assembly(kernel: Kernel, target: Target) -> str:
+    module, machine = _optimised(source(kernel, target).text, target)
+    return str(machine.emit_assembly(module))
+
+
+class _Compiled(NamedTuple):
+    function: Callable[..., None]
+    scalars: list[Host]
+    #: Owns the machine code.
+    engine: Any
+
+
+@functools.cache
+def _compiled(kernel: Kernel, target: Target) -> _Compiled:
+    halves = any(buffer.element == "float16" for buffer in kernel.buffers.values())
+    if halves and target.is_x86 and not target.has("f16c"):
+        raise Unavailable("this processor has no float16 conversions (F16C)")
+    text, scalars = source(kernel, target)
+    try:
+        engine = llvm.create_mcjit_compiler(*_optimised(text, target))
+        engine.finalize_object()
+    except (RuntimeError, OSError) as error:
+        raise Unavailable(f"LLVM could not compile it: {error}") from error
+    return _Compiled(_SIGNATURE(engine.get_function_address("run")), scalars, engine)
+
+
+def launcher(kernel: Kernel, address: Callable[[Array], int], threads: Callable[[], int]) -> Launcher:
+    compiled = _compiled(kernel, host_target())
+
+    def launch(batch: Batch) -> Totals | None:
+        table = pack_tensors(kernel, batch, CHUNK, address)
+        scalars = pack_scalars(kernel, batch, compiled.scalars)
+        totals = np.empty((table[END_CHUNK, -1], len(kernel.totals)))
+        counter = np.zeros(1, np.int64)
+
+        def work() -> None:  # It refers to the batch, which so outlives an interrupted caller.
+            pointers = (array.ctypes.data for array in (scalars, totals, counter))
+            compiled.function(table.ctypes.data, len(batch.sizes), *pointers)
+
+        share(work, min(threads(), 1 + int(table[SIZE].sum()) // _ELEMENTS_PER_THREAD))
+        return Totals(totals, table[END_CHUNK].tolist()) if kernel.totals else None
+
+    return launch

@@ -1,0 +1,188 @@
+"""A kernel's LLVM module: the loop over tensors, around the loops over blocks.
+
+Every thread calls the one function, and takes chunks from a shared counter until none is left.
+Whole blocks first run an optimistic program, which has no masks. A partial block, or one that
+turns out to hold a non-finite value, is copied aside and run through the general program.
+"""
+
+from typing import NamedTuple
+
+from ...core.kernel import Kernel
+from ...core.rounding import WINDOWS
+from ..fusion import table
+from ..fusion.graph import Graph, Level, Node
+from ..fusion.host import Host
+from ..fusion.trace import Program, needed_for, trace
+from . import storage
+from .blocks import TOTAL_LANES, Blocks, Context
+from .ir import TYPES, Function, Value, constant, i64
+from .target import Target
+
+#: Elements that a thread takes at a time. Each chunk has its own totals, so sums do not depend on
+#: the number of threads.
+CHUNK = 1 << 16
+#: Elements that the optimistic program takes at a time.
+GROUP = 1024
+#: The bits of x86's MXCSR that treat subnormal results and operands as zero. Without them,
+#: moments that have decayed that far slow a step several times over on some CPUs.
+_FLUSH = 0x8040
+
+_ARGUMENTS = [Value("%table", "ptr"), Value("%tensors", "i64")] + [
+    Value(name, "ptr") for name in ("%scalars", "%totals", "%counter")
+]
+
+
+class Source(NamedTuple):
+    text: str
+    scalars: list[Host]
+
+
+def source(kernel: Kernel, target: Target) -> Source:
+    graph = Graph()
+    general, optimistic = trace(kernel, graph), trace(kernel, graph, optimistic=True)
+    f = Function()
+    _Driver(Context(f, kernel, target.width, target.register), general, optimistic).emit(
+        len(graph.scalars), flush=kernel.flush and target.is_x86
+    )
+    lines = [
+        f"; {kernel.name}",
+        f'target triple = "{target.triple}"',
+        f"define void @run({', '.join(map(str, _ARGUMENTS))}) #0 {{",
+        *f.allocations,
+        *f.lines,
+        "}",
+        *sorted(f.declarations),
+        f'attributes #0 = {{ nounwind "prefer-vector-width"="{32 * target.register}" }}',
+    ]
+    return Source("\n".join(lines) + "\n", list(graph.scalars.values()))
+
+
+class _Driver:
+    def __init__(self, context: Context, general: Program, optimistic: Program) -> None:
+        self.context, self.f, self.kernel = context, context.f, context.kernel
+        self.general, self.optimistic = general, optimistic
+        self.nodes = needed_for([*general.nodes, *optimistic.nodes])
+
+    def _cell(self, row: int, tensor: Value, element: str = "i64") -> Value:
+        f, (cells, tensors, *_) = self.f, _ARGUMENTS
+        return f.load(f.at(cells, "i64", f.binary("add", f.binary("mul", tensors, row), tensor)), element)
+
+    def emit(self, scalar_count: int, flush: bool) -> None:
+        f, (_, tensors, scalars, totals, counter) = self.f, _ARGUMENTS
+        if flush:
+            saved, changed = f.allocate("i32", 1), f.allocate("i32", 1)
+            f.call("llvm.x86.sse.stmxcsr", [saved])
+            f.store(changed, f.binary("or", f.load(saved, "i32"), _FLUSH))
+            f.call("llvm.x86.sse.ldmxcsr", [changed])
+        chunks = self._cell(table.END_CHUNK, f.binary("sub", tensors, 1))
+        current, tabulated, done = f.variable(i64(0)), f.variable(i64(-1)), f.fresh("L")
+
+        next_chunk = f.label()
+        chunk = f.let(f"atomicrmw add {counter}, i64 1 monotonic", "i64")
+        f.unless(f.binary("icmp slt", chunk, chunks), done)
+        search = f.label()  # A thread's chunks only go up, so its tensors do too.
+        tensor = current.get()
+        end = self._cell(table.END_CHUNK, tensor)
+        with f.when(f.binary("icmp sge", chunk, end)):
+            current.set(f.binary("add", tensor, 1))
+            f.unless(constant(0, "i1"), search)
+        size, row = self._cell(table.SIZE, tensor), self._cell(table.SCALARS, tensor)
+        count = f.binary("udiv", f.binary("add", size, CHUNK - 1), CHUNK)
+        start = f.binary("mul", f.binary("sub", chunk, f.binary("sub", end, count)), CHUNK)
+
+        real = TYPES[table.scalar_dtype(self.kernel)]
+        self._uniforms(f.at(scalars, real, f.binary("mul", row, scalar_count)), real)
+        with f.when(f.binary("icmp ne", row, tabulated.get())):
+            tabulated.set(row)
+            self._tables()
+        self.context.totals = [f.variable(constant(0, "double", TOTAL_LANES)) for _ in self.kernel.totals]
+        self._chunk(tensor, start, f.intrinsic("smin", f.binary("add", start, CHUNK), size))
+        first_total = f.binary("mul", chunk, len(self.kernel.totals))
+        for number, variable in enumerate(self.context.totals):
+            x = variable.get()
+            total = f.call(f"llvm.vector.reduce.fadd.{x.suffix}", [constant(0, "double"), x], "double")
+            f.store(f.at(totals, "double", f.binary("add", first_total, number)), total)
+        f.jump(next_chunk)
+
+        f.place(done)
+        if flush:
+            f.call("llvm.x86.sse.ldmxcsr", [saved])
+        f.do("ret void")
+
+    def _uniforms(self, row: Value, real: str) -> None:
+        f, values = self.f, self.context.uniforms
+        for node in self.nodes:
+            element = TYPES[node.dtype]
+            if node.op == "constant":
+                values[node] = constant(node.detail, element)
+            elif node.op == "scalar":
+                x = f.load(f.at(row, real, i64(node.detail)), real)
+                values[node] = x if element == real else f.cast("fptrunc", x, element)
+            elif node.level == Level.UNIFORM:
+                values[node] = f.operation(node, [values[arg] for arg in node.args])
+
+    def _tables(self) -> None:
+        """Tabulate the rounding noise: all that depends on the position and the step alone."""
+        f, context = self.f, self.context
+        length = WINDOWS + self.kernel.block
+        for node in self.nodes:
+            for arg in node.args if node.level == Level.LANE else ():
+                if arg.level == Level.POSITION and arg not in context.tables:
+                    context.tables[arg] = f.allocate(TYPES[arg.dtype], length)
+        if not context.tables:
+            return
+        with f.loop(length, context.register) as position:
+            values: dict[Node, Value] = {}
+            for node in needed_for(context.tables):
+                if node.level == Level.UNIFORM:
+                    values[node] = f.splat(context.uniforms[node], context.register)
+                elif node.op == "position":
+                    values[node] = f.count_from(position, context.register)
+                elif node.level == Level.POSITION:
+                    values[node] = f.operation(node, [values[arg] for arg in node.args])
+            for node, pointer in context.tables.items():
+                f.store(f.at(pointer, TYPES[node.dtype], position), values[node])
+
+    def _chunk(self, tensor: Value, start: Value, stop: Value) -> None:
+        f, kernel = self.f, self.kernel
+        bases = {
+            name: self._cell(row, tensor, "ptr") for row, name in enumerate(kernel.buffers, table.ADDRESSES)
+        }
+        first_key, cursor = self._cell(table.KEY, tensor), f.variable(start)
+        top = f.label()
+        at = cursor.get()
+        block, left = f.binary("udiv", at, kernel.block), f.binary("sub", stop, at)
+        key = f.binary("add", first_key, block)
+        pointers = {
+            name: storage.address(f, bases[name], buffer, block if buffer.per == "block" else at)
+            for name, buffer in kernel.buffers.items()
+        }
+        general, advanced = f.fresh("L"), f.fresh("L")
+        blockwise = any(buffer.per == "block" for buffer in kernel.buffers.values())
+        group = GROUP if blockwise else kernel.block
+        f.unless(f.binary("icmp sge", left, group), general)
+        Blocks(self.context, self.optimistic, pointers, group // kernel.block, key).emit(general)
+        cursor.set(f.binary("add", at, group))
+        f.jump(advanced)
+
+        f.place(general)
+        self._general_block(pointers, key, f.intrinsic("smin", left, i64(kernel.block)))
+        cursor.set(f.binary("add", at, kernel.block))
+        f.jump(advanced)
+        f.place(advanced)
+        f.unless(f.binary("icmp sge", cursor.get(), stop), top)
+
+    def _general_block(self, pointers: dict[str, Value], key: Value, length: Value) -> None:
+        f, kernel, copies, sizes = self.f, self.kernel, {}, {}
+        plain = constant(0, "i1")
+        for name, buffer in kernel.buffers.items():
+            if buffer.per == "element":
+                bits = storage.BITS[buffer.element]
+                copies[name] = f.allocate("i8", full := kernel.block * bits // 8)
+                sizes[name] = f.binary("lshr", f.binary("add", f.binary("mul", length, bits), 7), 3)
+                f.call("llvm.memset.p0.i64", [copies[name], constant(0, "i8"), i64(full), plain])
+                f.call("llvm.memcpy.p0.p0.i64", [copies[name], pointers[name], sizes[name], plain])
+        Blocks(self.context, self.general, pointers | copies, 1, key, length).emit()
+        for name in kernel.written:
+            if name in copies:
+                f.call("llvm.memcpy.p0.p0.i64", [pointers[name], copies[name], sizes[name], plain])

@@ -1,0 +1,81 @@
+"""The CuPy backend."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from array_api_compat import is_cupy_array
+
+from ..core.arrays import Array
+from ..core.backend import Backend, DeviceId, Layout, Memory
+from ..core.errors import Unavailable
+from ..core.kernel import Kernel, Launcher
+from . import hookimpl, host
+
+
+def _cupy() -> Any:
+    try:
+        import cupy
+    except ImportError as error:
+        raise Unavailable(f"cupy did not import: {error}") from error
+    return cupy
+
+
+def _devices() -> list[DeviceId]:
+    runtime = _cupy().cuda.runtime
+    try:
+        return [DeviceId("cuda", number) for number in range(runtime.getDeviceCount())]
+    except runtime.CUDARuntimeError as error:
+        raise Unavailable(f"CUDA did not start: {error}") from error
+
+
+def _copy_to(array: Any, device: DeviceId) -> Array:
+    """From the host, or from another GPU: directly, where the two have peer access."""
+    if device.kind != "cuda":
+        raise ValueError(f"cupy has no device {device}")
+    with _cupy().cuda.Device(device.number):
+        return array.copy() if is_cupy_array(array) else _cupy().array(array, blocking=True)
+
+
+def _layout(array: Array) -> Layout:
+    aligned = array.data.ptr % array.itemsize == 0
+    return Layout(array.strides, True, array.flags.c_contiguous and aligned)
+
+
+def _compile(kernel: Kernel, device: DeviceId) -> Launcher:
+    from .gpu import cupy_device
+
+    return cupy_device.launcher(kernel, device)
+
+
+def _watch(device: DeviceId) -> Callable[[Array], Callable[[], float | None]]:
+    from .gpu import cupy_device
+
+    return cupy_device.watch
+
+
+@hookimpl
+def slimstep_backend() -> Backend:
+    address = operator.attrgetter("data.ptr")
+    return Backend(
+        name="cupy",
+        accepts=is_cupy_array,
+        devices=_devices,
+        device_of=lambda array: DeviceId("cuda", array.device.id),
+        to_host=lambda array: array.get(),
+        from_host=_copy_to,
+        transfer=_copy_to,
+        compile=_compile,
+        memory=Memory(
+            address=address,
+            layout=_layout,
+            fingerprint=operator.attrgetter("shape", "dtype", "strides", "data.device_id"),
+            overlap=host.exact_overlap(address, _layout),
+            moves=False,
+        ),
+        watch=_watch,
+        bitcast=host.reinterpret,
+        put=lambda array, indices, values: array.put(indices, values),
+        context=lambda device: _cupy().cuda.Device(device.number),
+        priority=10,
+    )

@@ -1,0 +1,87 @@
+"""Arithmetic on hyperparameters. It stays out of kernels, and is redone in float64 at each call."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from ...core.arrays import Scalar
+from ...core.errors import Unavailable
+from ...core.ops import SCALARS, is_number
+
+_OPERATORS = ("add", "sub", "mul", "truediv", "pow", "mod", "lt", "le", "gt", "ge", "eq", "ne")
+
+
+class Host:
+    """An expression in the scalars of a call."""
+
+    def __init__(self, function: Callable[..., Scalar] | str, *args: Any) -> None:
+        """`function` of `args`, or the name of a scalar."""
+        self.function, self.args = function, args
+        #: Equal for equal expressions, which `==` cannot be used to ask.
+        self.key: Any = (function, *(arg.key if isinstance(arg, Host) else arg for arg in args))
+
+    @staticmethod
+    def call(name: str, *args: Any) -> "Host":
+        """One of the functions that `Ops` has for plain numbers."""
+        return Host(_apply, name, *args)
+
+    def __bool__(self) -> bool:
+        raise Unavailable("it branches on a float hyperparameter or the step; use xp.where")
+
+    def __float__(self) -> float:
+        raise Unavailable("it passes a hyperparameter to float() or `math`; use xp's function")
+
+    def __neg__(self) -> "Host":
+        return Host(operator.neg, self)
+
+    def __abs__(self) -> "Host":
+        return Host(abs, self)
+
+
+def _apply(name: str, *args: Scalar) -> Scalar:
+    return getattr(SCALARS, name)(*args)
+
+
+def _install(name: str) -> None:
+    function = getattr(operator, name)
+
+    def forward(self: Host, other: Any) -> Any:
+        return Host(function, self, other) if is_scalar(other) else NotImplemented
+
+    def reflected(self: Host, other: Any) -> Any:
+        return Host(function, other, self) if is_scalar(other) else NotImplemented
+
+    setattr(Host, f"__{name}__", forward)
+    setattr(Host, f"__r{name}__", reflected)
+
+
+for _name in _OPERATORS:
+    _install(_name)
+
+
+def is_scalar(value: object) -> bool:
+    return isinstance(value, Host) or is_number(value)
+
+
+class Symbols(dict[str, Host]):
+    """Stands in for a call's scalars."""
+
+    def __missing__(self, name: str) -> Host:
+        return Host(name)
+
+
+def evaluate(expressions: Sequence[Host], scalars: Mapping[str, Scalar]) -> list[Scalar]:
+    """Numbers, or 0-d arrays for expressions in a scalar that is one."""
+    known: dict[int, Scalar] = {}
+
+    def value(item: Any) -> Scalar:
+        if not isinstance(item, Host):
+            return item
+        if id(item) not in known:
+            function = item.function
+            known[id(item)] = (
+                scalars[function] if isinstance(function, str) else function(*map(value, item.args))
+            )
+        return known[id(item)]
+
+    return [value(expression) for expression in expressions]

@@ -1,0 +1,187 @@
+"""Run a kernel's function on symbols, to get its program."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from ...core.errors import Unavailable
+from ...core.kernel import Buffer, Kernel
+from ...core.ops import SCALARS, Ops, is_number
+from .graph import REDUCTIONS, Graph, Level, Node
+from .host import Host, Symbols, is_scalar
+
+#: Functions of the array API that are one operation.
+_OPERATIONS = {
+    "abs": "abs", "add": "add", "divide": "div", "equal": "eq", "greater": "gt",
+    "greater_equal": "ge", "less": "lt", "less_equal": "le", "logical_and": "and",
+    "logical_or": "or", "logical_xor": "xor", "maximum": "max", "minimum": "min",
+    "multiply": "mul", "negative": "neg", "not_equal": "ne", "sqrt": "sqrt", "subtract": "sub",
+}  # fmt: skip
+#: A non-finite operand makes the result of these non-finite.
+_CONTAGIOUS = ("add", "sub", "mul", "fma", "neg", "abs", "sqrt")
+
+
+def computed_dtype(buffer: Buffer) -> str:
+    if buffer.element == "float64":
+        return "float64"
+    return "float32" if "float" in buffer.element else "int32"
+
+
+class _Tracer(Ops):
+    float32, float64, int32 = "float32", "float64", "int32"
+
+    def __init__(self, graph: Graph, optimistic: bool) -> None:
+        super().__init__()
+        self._graph, self._optimistic = graph, optimistic
+        self.assumed: list[Node] = []
+        self.valid = optimistic or graph.node("valid", (), "bool", Level.LANE)
+        self.block_key = graph.node("block_key", (), "int32", Level.BLOCK)
+
+    def __getattr__(self, name: str) -> Any:
+        def call(*args: Any, **keywords: Any) -> Any:
+            if args and all(map(is_scalar, args)) and not keywords:
+                numbers = all(map(is_number, args))
+                return getattr(SCALARS, name)(*args) if numbers else Host.call(name, *args)
+            if name not in _OPERATIONS:
+                raise Unavailable(f"the operation {name} cannot be fused")
+            return self._graph.apply(_OPERATIONS[name], *args)
+
+        return self if name == "linalg" else call
+
+    def where(self, condition: Any, yes: Any, no: Any) -> Any:
+        if is_number(condition):
+            return yes if condition else no
+        if all(map(is_scalar, (condition, yes, no))):
+            return Host.call("where", condition, yes, no)
+        branches = self._graph.unify(yes, no)
+        args = (self._graph.lift(condition, "bool"), *branches)
+        return self._graph.node("select", args, branches[0].dtype)
+
+    def convert(self, x: Any, dtype: str) -> Any:
+        x = self._graph.lift(x, dtype)
+        if x.dtype == "bool":
+            return self.where(x, self._graph.lift(1, dtype), 0)
+        return x if x.dtype == dtype else self._graph.node("convert", [x], dtype)
+
+    def astype(self, x: Any, dtype: str, copy: bool = True) -> Any:
+        if dtype not in ("float32", "float64"):
+            raise Unavailable("the operation astype is fused only into a float")
+        return self.convert(x, dtype)
+
+    def _bitcast_to(self, x: Node, dtype: str) -> Node:
+        return x.args[0] if x.op == "bitcast" else self._graph.node("bitcast", [x], dtype)
+
+    def bits(self, x: Any) -> Any:
+        return self._bitcast_to(self._graph.lift(x, "float32"), "int32")
+
+    def from_bits(self, patterns: Any) -> Any:
+        return self._bitcast_to(patterns, "float32")
+
+    def block_max(self, x: Any) -> Any:
+        return self._graph.node("block_max", [x], "int32", Level.BLOCK)
+
+    def block_min(self, x: Any) -> Any:
+        return self._graph.node("block_min", [x], "int32", Level.BLOCK)
+
+    def position(self, window: Any, length: int) -> Any:
+        return self._graph.node("position", [window], "int32", Level.POSITION)
+
+    def isfinite(self, x: Any) -> Any:
+        return Host.call("isfinite", x) if is_scalar(x) else abs(x) < float("inf")
+
+    def all_finite(self, *values: Any) -> Any:
+        needed = _not_implied([value for value in values if isinstance(value, Node)])
+        if not self._optimistic:
+            return super().all_finite(*needed)
+        self.assumed += needed
+        return True
+
+    def sign(self, x: Any) -> Any:
+        if is_scalar(x):
+            return Host.call("sign", x)
+        return self.where(x > 0, 1, self.where(x < 0, -1, x))
+
+    def square(self, x: Any) -> Any:
+        return x * x
+
+    def reciprocal(self, x: Any) -> Any:
+        return 1.0 / x
+
+    def pow(self, x: Any, exponent: Any) -> Any:
+        return x**exponent
+
+    def logical_not(self, x: Any) -> Any:
+        return ~x
+
+    def zeros_like(self, x: Any) -> Any:
+        return self._graph.lift(0, x.dtype)
+
+    def ones_like(self, x: Any) -> Any:
+        return self._graph.lift(1, x.dtype)
+
+
+def _not_implied(values: list[Node]) -> list[Node]:
+    """Drop each value whose being non-finite would make another of them so."""
+    implied: set[int] = set()
+
+    def visit(node: Node) -> None:
+        args = node.args if node.op in _CONTAGIOUS else node.args[:1] if node.op == "div" else ()
+        for arg in args:
+            if arg.number not in implied:
+                implied.add(arg.number)
+                visit(arg)
+
+    for value in values:
+        visit(value)
+    return list({value.number: value for value in values if value.number not in implied}.values())
+
+
+def needed_for(roots: Iterable[Node]) -> list[Node]:
+    """The roots and all that they depend on, operands first."""
+    found: dict[int, Node] = {}
+    pending = list(roots)
+    while pending:
+        node = pending.pop()
+        if node.number not in found:
+            found[node.number] = node
+            pending += node.args
+    return [found[number] for number in sorted(found)]
+
+
+@dataclass
+class Program:
+    """What a kernel does to one block."""
+
+    nodes: list[Node]
+    stores: dict[str, Node]
+    totals: list[Node]
+    #: Values that the program takes to be finite. If one is not, it must store nothing.
+    assumed: list[Node]
+
+    def stages(self) -> dict[Node, int]:
+        """For each node, how many block reductions have to finish before it can be computed."""
+        stages: dict[Node, int] = {}
+        for node in self.nodes:
+            stages[node] = max((stages[arg] for arg in node.args), default=0) + (node.op in REDUCTIONS)
+        return stages
+
+
+def trace(kernel: Kernel, graph: Graph, optimistic: bool = False) -> Program:
+    """An `optimistic` program is for whole blocks of finite values. Programs may share a graph."""
+    ops = _Tracer(graph, optimistic)
+    inputs = {
+        name: graph.node(
+            "load", (), computed_dtype(buffer), Level.BLOCK if buffer.per == "block" else Level.LANE, name
+        )
+        for name, buffer in kernel.buffers.items()
+        if buffer.access != "write"
+    }
+    try:
+        results = kernel.function(ops, inputs, Symbols())
+    except (AttributeError, TypeError) as error:  # If it is a bug, the portable path raises it.
+        raise Unavailable(f"it cannot be traced: {error}") from error
+    stores = {
+        name: graph.lift(results[name], computed_dtype(kernel.buffers[name])) for name in kernel.written
+    }
+    totals = [graph.lift(results[name], "float32") for name in kernel.totals]
+    return Program(needed_for([*stores.values(), *totals, *ops.assumed]), stores, totals, ops.assumed)

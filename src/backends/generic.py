@@ -1,0 +1,51 @@
+"""A backend for any array-API library that has no plugin: device ids, transfers, no kernels."""
+
+import functools
+from typing import Any
+
+import numpy as np
+from array_api_compat import array_namespace, device, is_array_api_obj, to_device
+
+from ..core.arrays import Array, Namespace
+from ..core.backend import Backend, DeviceId
+from . import host
+
+
+@functools.cache
+def generic_backend(library: str, xp: Namespace) -> Backend:
+    """Devices are named after the library and numbered in the order that it lists them."""
+    info = xp.__array_namespace_info__() if hasattr(xp, "__array_namespace_info__") else None
+    natives = [native for native in (info.devices() if info else ()) if native is not None]
+
+    def device_of(array: Array) -> DeviceId:
+        native = device(array)
+        if native is None:
+            raise TypeError("the array is on no device; under jax.jit, use slimstep.optax")
+        if native not in natives:
+            natives.append(native)
+        return DeviceId(library, natives.index(native))
+
+    def to_host(array: Array) -> Any:
+        try:
+            return np.asarray(array)
+        except (TypeError, ValueError, RuntimeError):
+            return np.from_dlpack(array, device="cpu")
+
+    return Backend(
+        name=library,
+        accepts=lambda array: is_array_api_obj(array) and array_namespace(array) is xp,
+        devices=lambda: [DeviceId(library, number) for number in range(len(natives))],
+        device_of=device_of,
+        to_host=to_host,
+        from_host=lambda values, id: xp.asarray(np.array(values), device=natives[id.number]),
+        transfer=lambda array, id: to_device(array, natives[id.number]),
+        bitcast=host.reinterpret if _can_reinterpret(xp) else None,
+        context=host.quiet,
+    )
+
+
+def _can_reinterpret(xp: Namespace) -> bool:
+    try:
+        return int(host.reinterpret(xp.ones(1, dtype=xp.float32), xp.int32)[0]) == 127 << 23
+    except (AttributeError, TypeError):
+        return False

@@ -1,0 +1,1 @@
+"""Fused kernels for CUDA and Metal, printed as C++."""

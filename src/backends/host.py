@@ -1,0 +1,47 @@
+"""NumPy arrays as the common currency between libraries."""
+
+import contextlib
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..core.arrays import ITEM_BYTES, Array, dtype_name
+from ..core.backend import DeviceId, Layout
+from ..core.errors import Unavailable
+
+
+def quiet(device: DeviceId) -> contextlib.AbstractContextManager[Any]:
+    """Kernels compute with non-finite values and then discard them."""
+    return np.errstate(all="ignore")
+
+
+def bfloat16() -> Any:
+    try:
+        import ml_dtypes
+    except ImportError:
+        raise Unavailable("NumPy needs the package ml_dtypes to hold bfloat16") from None
+    return ml_dtypes.bfloat16
+
+
+def reinterpret(array: Array, dtype: Any) -> Array:
+    return array.view(dtype)
+
+
+def exact_overlap(
+    address: Callable[[Array], int], layout: Callable[[Array], Layout]
+) -> Callable[[Array, Array], bool]:
+    """NumPy's test for shared elements, on views that describe the memory and never read it."""
+
+    def outline(array: Array) -> Any:
+        interface = {
+            "version": 3,
+            "data": (address(array), True),
+            "shape": tuple(array.shape),
+            "strides": layout(array).strides,
+            "typestr": f"|V{ITEM_BYTES[dtype_name(array)]}",
+        }
+        return np.asarray(types.SimpleNamespace(__array_interface__=interface))
+
+    return lambda a, b: bool(np.shares_memory(outline(a), outline(b)))

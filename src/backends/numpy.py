@@ -1,0 +1,65 @@
+"""The NumPy backend."""
+
+import ctypes
+import operator
+from typing import Any
+
+import numpy as np
+
+from ..core.arrays import Array
+from ..core.backend import Backend, DeviceId, Layout, Memory
+from . import cpu_launcher, hookimpl, host
+
+_CPU = DeviceId("cpu")
+_first_byte = ctypes.c_char.from_buffer
+
+
+def _accepts(array: Array) -> bool:
+    # A matrix redefines `*`, and a masked array hides elements that a kernel would see.
+    if isinstance(array, np.matrix) or type(array).__module__.startswith("numpy.ma"):
+        return False
+    return isinstance(array, (np.ndarray, np.generic))
+
+
+def _address(array: Array) -> int:
+    try:  # Several times faster than `.ctypes`, where it works.
+        return ctypes.addressof(_first_byte(array))
+    except (TypeError, ValueError, BufferError):
+        return int(np.asarray(array).ctypes.data)
+
+
+def _layout(array: Array) -> Layout:
+    if isinstance(array, np.generic):
+        return Layout((), False, False)
+    flags = array.flags
+    return Layout(array.strides, flags.writeable, flags.c_contiguous and flags.aligned and array.dtype.isnative)
+
+
+def _from_host(values: Any, device: DeviceId) -> Array:
+    if device != _CPU:
+        raise ValueError(f"numpy has no device {device}")
+    return np.array(values)
+
+
+@hookimpl
+def slimstep_backend() -> Backend:
+    return Backend(
+        name="numpy",
+        accepts=_accepts,
+        devices=lambda: [_CPU],
+        device_of=lambda array: _CPU,
+        to_host=np.asarray,
+        from_host=_from_host,
+        compile=lambda kernel, device: cpu_launcher(kernel, _address),
+        memory=Memory(
+            address=_address,
+            layout=_layout,
+            fingerprint=operator.attrgetter("shape", "dtype", "strides", "flags.behaved"),
+            overlap=host.exact_overlap(_address, _layout),
+            moves=False,
+        ),
+        bitcast=host.reinterpret,
+        put=np.put,
+        context=host.quiet,
+        priority=10,
+    )

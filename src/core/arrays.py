@@ -1,0 +1,78 @@
+"""Small facts about arrays, and access to a run of elements whatever the strides."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+Array: TypeAlias = Any
+Namespace: TypeAlias = Any
+#: A Python number, or a 0-d array where the value stays on a device or is traced.
+Scalar: TypeAlias = Any
+
+FLOATS = ("float32", "float64", "float16", "bfloat16")
+ITEM_BYTES = {
+    "float64": 8, "int64": 8, "float32": 4, "int32": 4,
+    "float16": 2, "bfloat16": 2, "int16": 2, "int8": 1, "uint8": 1,
+}  # fmt: skip
+
+
+@functools.cache
+def _name(dtype: Any, _kind: type) -> str:
+    return str(getattr(dtype, "name", dtype)).rpartition(".")[2]
+
+
+def dtype_name(array: Array) -> str:
+    """The dtype as the standard spells it: "float32", "int8"."""
+    return _name(array.dtype, type(array.dtype))
+
+
+def size_of(array: Array) -> int:
+    return int(math.prod(array.shape))
+
+
+def bytes_of(array: Array) -> int:
+    return size_of(array) * ITEM_BYTES[dtype_name(array)]
+
+
+def ceil_div(count: int, unit: int) -> int:
+    return -(-count // unit)
+
+
+def pieces(size: int, length: int) -> Iterator[tuple[int, int]]:
+    """Cut range(size) into (start, stop) runs of at most `length`."""
+    return ((start, min(start + length, size)) for start in range(0, size, length))
+
+
+def _boxes(shape: tuple[int, ...], start: int, stop: int) -> Iterator[tuple[Any, ...]]:
+    """Basic indices that cover row-major elements [start, stop), in order."""
+    row = math.prod(shape[1:])
+    while start < stop:
+        index, offset = divmod(start, row)
+        if offset == 0 and stop - start >= row:
+            yield (slice(index, stop // row), ...)
+            start = stop // row * row
+        else:
+            end = min(stop - index * row, row)
+            yield from ((index, *box) for box in _boxes(shape[1:], offset, end))
+            start = index * row + end
+
+
+def read_run(xp: Namespace, array: Array, start: int, stop: int) -> Array:
+    """Row-major elements [start, stop) as a vector, copying no more than those."""
+    if stop - start == size_of(array):
+        return xp.reshape(array, (stop - start,))
+    parts = [xp.reshape(array[box], (-1,)) for box in _boxes(tuple(array.shape), start, stop)]
+    return parts[0] if len(parts) == 1 else xp.concat(parts)
+
+
+def write_run(xp: Namespace, array: Array, start: int, values: Array) -> None:
+    """The inverse of `read_run`. It never writes through a reshape, which may be a copy."""
+    if values.shape[0] == size_of(array):
+        array[...] = xp.reshape(values, array.shape)
+        return
+    done = 0
+    for box in _boxes(tuple(array.shape), start, start + values.shape[0]):
+        shape = array[box].shape
+        array[box] = xp.reshape(values[done : done + math.prod(shape)], shape)
+        done += math.prod(shape)

@@ -1,0 +1,169 @@
+"""Codecs: how one array of state is stored. Each works on blocks and knows nothing of rules.
+
+`encode` returns the arrays to store, keyed by the suffix of their name; `decode` takes them back.
+"""
+
+import abc
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from .arrays import Array
+from .kernel import Buffer
+from .ops import Ops
+from .rounding import FLOAT32_MAX, Dither, largest, round_to_16_bits, round_to_integer
+
+Parts = Mapping[str, Array]
+
+_INT_MAX = 2**31 - 1
+_OCTAVE = 1 << 23  # Adding this to a float32's bits doubles it.
+
+
+class Codec(abc.ABC):
+    @property
+    @abc.abstractmethod
+    def parts(self) -> Mapping[str, Buffer]: ...
+
+    @abc.abstractmethod
+    def encode(self, ops: Ops, x: Array, dither: Dither | None) -> Parts: ...
+
+    @abc.abstractmethod
+    def decode(self, ops: Ops, parts: Parts) -> Array: ...
+
+
+def _block_peak(ops: Ops, x: Array) -> Array:
+    """Each block's largest |x|, kept where it and its reciprocal survive being scaled."""
+    peak = ops.from_bits(ops.block_max(ops.bits(x) & _INT_MAX))
+    return ops.clip(peak, 2.0**-110, FLOAT32_MAX * (1 - 2**-20))
+
+
+@dataclass(frozen=True)
+class Exact(Codec):
+    dtype: str
+
+    @property
+    def parts(self) -> Mapping[str, Buffer]:
+        return {"": Buffer(self.dtype)}
+
+    def encode(self, ops: Ops, x: Array, dither: Dither | None) -> Parts:
+        return {"": x}
+
+    def decode(self, ops: Ops, parts: Parts) -> Array:
+        return parts[""]
+
+
+@dataclass(frozen=True)
+class BFloat16(Exact):
+    dtype: str = "bfloat16"
+
+    def encode(self, ops: Ops, x: Array, dither: Dither | None) -> Parts:
+        x = ops.clip(x, -largest(self.dtype), largest(self.dtype))
+        return {"": round_to_16_bits(ops, x, self.dtype, dither)}
+
+
+@dataclass(frozen=True)
+class Float16(Codec):
+    """float16 times a power of two per block, since float16 alone underflows at 6e-8."""
+
+    #: Keeps a positive value from rounding to zero, for magnitudes that a rule divides by.
+    positive: bool = False
+
+    @property
+    def parts(self) -> Mapping[str, Buffer]:
+        return {"": Buffer("float16"), "_scale": Buffer("float32", "block")}
+
+    def encode(self, ops: Ops, x: Array, dither: Dither | None) -> Parts:
+        scale = ops.from_bits((ops.bits(_block_peak(ops, x)) & 0x7F800000) - 15 * _OCTAVE)
+        scaled = ops.clip(x * (1.0 / scale), -largest("float16"), largest("float16"))
+        if self.positive:
+            scaled = ops.where(x > 0.0, ops.maximum(scaled, 2.0**-24), scaled)
+        return {"": round_to_16_bits(ops, scaled, "float16", dither), "_scale": scale}
+
+    def decode(self, ops: Ops, parts: Parts) -> Array:
+        return parts[""] * parts["_scale"]
+
+
+@dataclass(frozen=True)
+class Linear(Codec):
+    """Evenly spaced signed codes, with one scale per block. Zero is exact."""
+
+    width: int
+
+    @property
+    def parts(self) -> Mapping[str, Buffer]:
+        return {"": Buffer(f"int{self.width}"), "_scale": Buffer("float32", "block")}
+
+    def encode(self, ops: Ops, x: Array, dither: Dither | None) -> Parts:
+        top = 2 ** (self.width - 1) - 1
+        # The margin keeps the peak, with its noise and rounding errors, from rounding past `top`.
+        scale = _block_peak(ops, x) * ((1 + 2**-21) / top)
+        return {"": round_to_integer(ops, x * (1.0 / scale), dither), "_scale": scale}
+
+    def decode(self, ops: Ops, parts: Parts) -> Array:
+        return ops.convert(parts[""], "float32") * parts["_scale"]
+
+
+@dataclass(frozen=True)
+class Companded(Linear):
+    """Signed codes that are finer near zero, for values whose sizes differ within a block.
+
+    A code counts steps along the bit pattern of 1 + |x| / scale, which spans `octaves` octaves.
+    """
+
+    octaves: int
+
+    @property
+    def _step(self) -> int:
+        return self.octaves * _OCTAVE // (2 ** (self.width - 1) - 1)
+
+    def encode(self, ops: Ops, x: Array, dither: Dither | None) -> Parts:
+        top = 2 ** (self.width - 1) - 1
+        scale = _block_peak(ops, x) * (1 / (2**self.octaves - 1))
+        bits = ops.bits(ops.abs(x) * (1.0 / scale) + 1.0) - 127 * _OCTAVE
+        size = ops.convert(bits, "float32") * (1 / self._step)
+        code = ops.clip(round_to_integer(ops, ops.where(x < 0.0, -size, size), dither), -top, top)
+        return {"": code, "_scale": scale}
+
+    def decode(self, ops: Ops, parts: Parts) -> Array:
+        code = parts[""]
+        size = (ops.from_bits(ops.abs(code) * self._step + 127 * _OCTAVE) - 1.0) * parts["_scale"]
+        return ops.where(code < 0, -size, size)
+
+
+@dataclass(frozen=True)
+class Logarithmic(Codec):
+    """Codes for x >= 0, evenly spaced in the bit pattern, which stands in for the logarithm.
+
+    Code 1 is the block's smallest positive value and the last code is its largest, so the grid is
+    as fine as the block allows, and moves with it instead of jumping. Code 0 is exactly zero.
+    The grid spans at most `octaves` octaves; smaller values are raised to its foot.
+    """
+
+    width: int
+    octaves: int
+
+    @property
+    def parts(self) -> Mapping[str, Buffer]:
+        grid = Buffer("int32", "block")
+        return {"": Buffer(f"uint{self.width}"), "_base": grid, "_step": grid}
+
+    def encode(self, ops: Ops, x: Array, dither: Dither | None) -> Parts:
+        top = 2**self.width - 1
+        bits = ops.bits(x)
+        high = ops.block_max(bits)
+        # The addition wraps for every value but zero, which so becomes the largest.
+        low = ops.block_min(bits + _INT_MAX) - _INT_MAX
+        low = ops.maximum(ops.maximum(low, high - self.octaves * _OCTAVE), (127 - 63) * _OCTAVE)
+        span = ops.convert(high - low, "float32")
+        step = ops.maximum(ops.convert(span * (1 / (top - 1)), "int32") - 1, 0)
+        # The step is rounded down, so that no code decodes above `high`. It may be 0.
+        base, per_step = low - step, 1.0 / ops.convert(ops.maximum(step, 1), "float32")
+        code = round_to_integer(ops, ops.convert(bits - base, "float32") * per_step, dither)
+        code = ops.minimum(ops.maximum(code, ops.minimum(bits, 1)), top)
+        return {"": code, "_base": base, "_step": step}
+
+    def level(self, ops: Ops, parts: Parts) -> Array:
+        """The decoded value, except that zero gives a positive one just under the grid."""
+        return ops.from_bits(parts["_base"] + parts[""] * parts["_step"])
+
+    def decode(self, ops: Ops, parts: Parts) -> Array:
+        return ops.where(parts[""] == 0, 0.0, self.level(ops, parts))

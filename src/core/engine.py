@@ -1,0 +1,193 @@
+"""One optimizer step, for every front end: check, guard, run the kernels, count."""
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .arrays import Array, Scalar
+from .errors import NonFiniteError, warn
+from .execute import overall, run
+from .kernel import Batch, Totals
+from .plan import Launch, Plan, signature
+from .report import Pending, StepReport, advanced, as_live
+from .rule import Rule
+from .site import entered
+from .sparse_step import step_sparse
+from .step_kernel import step_kernel
+from .survey import Bundle, Survey, clip_factor, culprits, listed, survey
+from .whole_tensor import add_norms, step_matrix
+from .work import Work
+
+_SKIPPED = "the step was skipped"
+_MASKED = "those elements were left as they were"
+
+
+class Engine:
+    """Holds no state of the optimizer's but the count of steps; the rest is a cache."""
+
+    def __init__(self, rule: Rule) -> None:
+        self.rule = rule
+        self.step_count: int | Pending = 0
+        self._plan: Plan | None = None
+        self._signature: Any = None
+        #: Counts of non-finite elements that a device is still working on, and what they mean.
+        self._watched: collections.deque[tuple[Callable[[], float | None], str]] = collections.deque()
+
+    def forget(self) -> None:
+        """Let go of the arrays of the last step."""
+        self._plan = self._signature = None
+
+    def step(self, work: Work, unscale: Scalar | None = None) -> StepReport:
+        """Update parameters and records, with gradients times `unscale` if there is one."""
+        policy = work.policy
+        scaled = unscale is not None or policy.max_grad_norm is not None
+        self._warn_of_earlier_steps()
+        plan = self._plan_for(work, scaled)
+        launchers = [launch.site.launcher(step_kernel(launch.spec)) for launch in plan.launches]
+        fused = all(launchers) and bool(launchers)
+        backend = "+".join(sorted({site.name for site in plan.used_sites}))
+        # Only a lone device that runs fused, elementwise kernels can decide to skip by itself.
+        unattended = (
+            fused
+            and len(plan.used_sites) == 1
+            and plan.used_sites[0].watch is not None
+            and policy.nonfinite != "raise"
+            and not (self.rule.norms or self.rule.matrix)
+            and not any(launch.sparse for launch in plan.launches)
+        )
+        factor: Scalar = 1.0 if unscale is None else unscale if unattended else float(unscale)
+        live: Scalar = True
+        norm, counts, found = None, [], None
+
+        with entered(plan.used_sites):
+            grads, addresses = plan.gradients(work)
+            if scaled or policy.nonfinite != "mask":
+                # Clipping brings any finite gradient into range; without it, squares must be finite.
+                squared_with = factor if policy.max_grad_norm is None else None
+                bundles = _bundles(plan, work, grads, addresses)
+                found = survey(bundles, plan.ranks, squared_with, unattended)
+                norm, live, counts = found.norm * factor, as_live(found.nonfinite), [found.nonfinite]
+                if policy.max_grad_norm is not None:
+                    factor = factor * clip_factor(norm, policy.max_grad_norm)
+            if found and live is False:
+                _refuse(found, policy.nonfinite, expected=unscale is not None)
+                return StepReport(backend, fused, norm, False, counts)
+
+            if not plan.prepared:
+                plan.prepare(work)
+            batches = [
+                _batch(launch, work, grads, starts, factor, live, unattended)
+                for launch, starts in zip(plan.launches, addresses)
+            ]
+            if self.rule.norms:
+                add_norms(self.rule, plan, work, batches)
+            masked = [self._launch(launch, batch, work) for launch, batch in zip(plan.launches, batches)]
+            self._count(plan, work, live)
+
+        if found and unattended and unscale is None and policy.nonfinite == "mask":
+            assert plan.used_sites[0].watch
+            self._watched.append((plan.used_sites[0].watch(found.nonfinite), _SKIPPED))
+        counts += self._report_masked(plan, work, masked)
+        return StepReport(backend, fused, norm, live, counts)
+
+    def _plan_for(self, work: Work, scaled: bool) -> Plan:
+        current = signature(work, scaled)
+        if self._plan is None or current != self._signature or not self._plan.is_current(work):
+            self.forget()
+            self._plan, self._signature = Plan(self.rule, work, scaled), current
+        return self._plan
+
+    def _launch(self, launch: Launch, batch: Batch, work: Work) -> Totals | list[float]:
+        """Returns the non-finite elements: as the kernel's totals, or counted for each tensor."""
+        site, spec, positions = launch.site, launch.spec, range(len(launch.members))
+        params, result = batch.arrays["param"], []
+        if launch.sparse:
+            for at, record in zip(positions, launch.pick(work.records)):
+                operands = params[at], batch.arrays["grad"][at], batch.scalars[batch.rows[at]]
+                params[at], count = step_sparse(site, spec, launch.sparse.threshold, record, *operands)
+                result.append(count)
+        elif self.rule.matrix:
+            each = [step_matrix(launch, batch, at) for at in positions]
+            result = [float(overall(totals)[0]) for totals in each if totals]
+        totals = None if result else run(site, step_kernel(spec), batch, launch.direct)
+        if not (launch.direct and site.launcher(step_kernel(spec))):  # Arrays may have been replaced.
+            for at, index in enumerate(launch.members):
+                work.params[index] = params[at]
+                work.records[index].update({name: launch.state[name][at] for name in launch.state})
+        return totals or result
+
+    def _count(self, plan: Plan, work: Work, live: Scalar) -> None:
+        after: dict[Any, int | Pending] = {}
+        for record in map(work.records.__getitem__, plan.sites):
+            count = record["step"]
+            record["step"] = after.get(count) or after.setdefault(count, advanced(count, live))
+        self.step_count = advanced(self.step_count, live)
+
+    def _report_masked(
+        self, plan: Plan, work: Work, masked: Sequence[Totals | list[float]]
+    ) -> list[Scalar]:
+        counts: list[Scalar] = []
+        names: list[str] = []
+        for launch, result in zip(plan.launches, masked):
+            if not isinstance(result, Totals):
+                counts += result
+                names += [name for name, count in zip(launch.pick(work.names), result) if count]
+                continue
+            counts.append(overall(result)[0])
+            if launch.site.watch:
+                self._watched.append((launch.site.watch(counts[-1]), _MASKED))
+            elif float(counts[-1]):
+                names += culprits([(launch.pick(work.names), result)])
+        if names:
+            warn(f"the gradient or update of {listed(names)} was not finite in places; {_MASKED}")
+        return counts
+
+    def _warn_of_earlier_steps(self) -> None:
+        while self._watched and (count := self._watched[0][0]()) is not None:
+            _, outcome = self._watched.popleft()
+            if count:
+                warn(f"an earlier step had gradients or updates that were not finite; {outcome}")
+
+
+def _bundles(
+    plan: Plan, work: Work, grads: list[Array], addresses: Sequence[list[int] | None]
+) -> list[Bundle]:
+    return [
+        Bundle(it.site, it.spec.grad, it.direct, it.pick(work.names), it.pick(grads), it.sizes, starts, it.ranks)
+        for it, starts in zip(plan.launches, addresses)
+    ]
+
+
+def _refuse(found: Survey, nonfinite: str, expected: bool) -> None:
+    """Raise or warn over a step that is skipped. Overflow is `expected` under loss scaling."""
+    if nonfinite == "skip" or (expected and nonfinite == "mask"):
+        return
+    fault = f"the gradient of {listed(culprits(found.totals))} is not finite, or its square is not"
+    if nonfinite == "raise":
+        raise NonFiniteError(f"{fault}; nothing was changed")
+    warn(f"{fault}; {_SKIPPED}")
+
+
+def _batch(
+    launch: Launch,
+    work: Work,
+    grads: list[Array],
+    grad_addresses: list[int] | None,
+    factor: Scalar,
+    live: Scalar,
+    unattended: bool,
+) -> Batch:
+    pairs = list(zip(launch.pick(work.groups), [r["step"] for r in launch.pick(work.records)]))
+    rows = {pair: row for row, pair in enumerate(dict.fromkeys(pairs))}
+    scalars = [
+        {
+            **work.settings[group].scalars,
+            "step": (count.array if unattended and isinstance(count, Pending) else int(count)) + 1,
+            "factor": factor,
+        }
+        for group, count in rows
+    ]
+    arrays = {**launch.state, "param": launch.pick(work.params), "grad": launch.pick(grads)}
+    addresses = {**launch.addresses, **({"grad": grad_addresses} if grad_addresses else {})}
+    order = list(map(rows.__getitem__, pairs))
+    return Batch(launch.sizes, arrays, scalars, order, launch.keys, addresses, live)

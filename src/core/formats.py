@@ -1,0 +1,180 @@
+"""State formats: which codec stores each kind of state, and how a rule's states fit together."""
+
+import functools
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from .arrays import Array
+from .codecs import BFloat16, Codec, Companded, Exact, Float16, Linear, Logarithmic, Parts
+from .kernel import Buffer
+from .ops import Ops
+from .rounding import Dither
+
+KINDS = ("average", "magnitude", "sum")
+
+
+@dataclass(frozen=True)
+class State:
+    """The kind of one of a rule's states, from which its codec in each format follows.
+
+    "average" is signed, like momentum. "magnitude" is an average of squares, and "sum" a growing
+    sum of them; neither is ever negative. An average `relative_to` a magnitude is stored divided
+    by that one's square root, which keeps a quiet element precise beside a loud one.
+    """
+
+    kind: Literal["average", "magnitude", "sum"]
+    relative_to: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.kind not in KINDS:
+            raise ValueError(f"unknown kind of state {self.kind!r}; wanted one of {KINDS}")
+        if self.relative_to is not None and self.kind != "average":
+            raise ValueError(f"only an average can be relative to another state, not a {self.kind}")
+
+
+@dataclass(frozen=True)
+class Sparse:
+    """Store float32 state only for elements where some moment exceeds `threshold`.
+
+    Magnitudes are compared by their square roots. At 0 nothing is lost.
+    """
+
+    threshold: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.threshold, numbers.Real) or not 0 <= self.threshold < math.inf:
+            raise ValueError(f"threshold must be a finite number >= 0, got {self.threshold!r}")
+
+
+class Format(NamedTuple):
+    block: int
+    average: Codec
+    ratio: Codec
+    magnitude: Codec
+    #: Whether magnitudes are stored as their square roots, which halves their range.
+    roots: bool = False
+
+
+def _uniform(codec: Codec) -> Format:
+    return Format(256, codec, codec, codec)
+
+
+FORMATS = {
+    "fp32": _uniform(Exact("float32")),
+    "fp64": _uniform(Exact("float64")),
+    "bf16": _uniform(BFloat16()),
+    "fp16": Format(256, Float16(), Float16(), Float16(positive=True), roots=True),
+    "int8": Format(256, Companded(8, 4), Linear(8), Logarithmic(8, 24), roots=True),
+    "int4": Format(128, Companded(4, 2), Linear(4), Logarithmic(4, 16), roots=True),
+}
+#: What users may ask for. "fp64" is what "fp32" means for float64 weights.
+DENSE = ("fp32", "fp16", "bf16", "int8", "int4")
+
+
+def check_format(format: object, what: str = "state") -> str | Sparse:
+    if isinstance(format, Sparse) or (isinstance(format, str) and format in DENSE):
+        return format
+    raise ValueError(
+        f"{what}: unknown format {format!r}; wanted one of {', '.join(DENSE)} or Sparse(threshold)"
+    )
+
+
+def describe_states(states: Mapping[str, State]) -> str:
+    """The states as a checkpoint names them: "m:average/v,v:magnitude"."""
+    for name, state in states.items():
+        if not (name.isascii() and name.isalnum()):
+            raise ValueError(f"a state's name must be letters and digits, got {name!r}")
+        other = states.get(state.relative_to or name)
+        if other is None or (state.relative_to and other.kind == "average"):
+            raise ValueError(f"state {name!r} is relative to no magnitude of this rule")
+    return ",".join(
+        f"{name}:{state.kind}" + (f"/{state.relative_to}" if state.relative_to else "")
+        for name, state in states.items()
+    )
+
+
+@functools.lru_cache(256)
+def parse_states(text: str) -> Mapping[str, State]:
+    states = {}
+    for item in filter(None, text.split(",")):
+        name, _, rest = item.partition(":")
+        kind, _, other = rest.partition("/")
+        states[name] = State(kind, other or None)  # type: ignore[arg-type]
+    if describe_states(states) != text:
+        raise ValueError(f"malformed list of states {text!r}")
+    return states
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """A rule's states in one dense format."""
+
+    format: str
+    description: str
+
+    @property
+    def states(self) -> Mapping[str, State]:
+        return parse_states(self.description)
+
+    @property
+    def block(self) -> int:
+        return FORMATS[self.format].block
+
+    @property
+    def dtype(self) -> str:
+        """The dtype of the decoded states."""
+        return "float64" if self.format == "fp64" else "float32"
+
+    def codec(self, name: str) -> Codec:
+        state, format = self.states[name], FORMATS[self.format]
+        if state.kind != "average":
+            return format.magnitude
+        return format.ratio if state.relative_to else format.average
+
+    @functools.cached_property
+    def buffers(self) -> dict[str, Buffer]:
+        return {
+            name + suffix: buffer
+            for name in self.states
+            for suffix, buffer in self.codec(name).parts.items()
+        }
+
+    def _parts(self, name: str, stored: Mapping[str, Array]) -> Parts:
+        return {suffix: stored[name + suffix] for suffix in self.codec(name).parts}
+
+    def is_root(self, name: str) -> bool:
+        return FORMATS[self.format].roots and self.states[name].kind != "average"
+
+    def _unit(self, ops: Ops, name: str, stored: Mapping[str, Array]) -> Array | None:
+        """What an average is divided by: its magnitude's root, as stored."""
+        other = self.states[name].relative_to
+        if other and isinstance(codec := self.codec(other), Logarithmic):
+            return codec.level(ops, self._parts(other, stored))
+        return None
+
+    def decode(self, ops: Ops, stored: Mapping[str, Array]) -> dict[str, Array]:
+        values = {}
+        for name in self.states:
+            value = self.codec(name).decode(ops, self._parts(name, stored))
+            unit = value if self.is_root(name) else self._unit(ops, name, stored)
+            values[name] = value if unit is None else value * unit
+        return values
+
+    def encode(
+        self, ops: Ops, values: Mapping[str, Array], dithers: Sequence[Dither] | None = None
+    ) -> dict[str, Array]:
+        """Encode finite values, with a stream of dither for each or else to nearest."""
+        streams = dict(zip(self.states, dithers or ()))
+        stored: dict[str, Array] = {}
+        for name in sorted(self.states, key=lambda name: self.states[name].kind == "average"):
+            value = ops.where(ops.valid, values[name], 0.0)
+            if self.is_root(name):
+                value = ops.sqrt(value)
+            elif (unit := self._unit(ops, name, stored)) is not None:
+                value = value / unit
+            parts = self.codec(name).encode(ops, value, streams.get(name))
+            stored.update({name + suffix: part for suffix, part in parts.items()})
+        return stored

@@ -1,0 +1,147 @@
+"""Gradient utilities. Each takes one array or a tree, on any mix of devices; None leaves pass."""
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Mapping
+
+from . import tree
+from .aliasing import check_disjoint, identity
+from .arrays import Array, Scalar, dtype_name, size_of
+from .errors import warn
+from .kernel import Buffer, Kernel
+from .norms import rescaled
+from .ops import Ops
+from .rounding import round_to_16_bits
+from .rule import as_float
+from .site import Site, chosen_backend, entered, float_dtype, site_of
+from .survey import Bundle, Survey, clip_factor, culprits, listed, survey
+from .tree import Tree
+
+
+def _fit(ops: Ops, x: Array, dtype: str) -> Array:
+    """Round to nearest where storing would not."""
+    if dtype != "bfloat16":
+        return x
+    return ops.where(ops.isfinite(x), round_to_16_bits(ops, x, dtype, None), x)
+
+
+@functools.cache
+def scale_kernel(dtype: str) -> Kernel:
+    def function(ops: Ops, inputs: Mapping[str, Array], scalars: Mapping[str, Scalar]) -> dict[str, Array]:
+        return {"x": _fit(ops, rescaled(ops, inputs["x"], scalars["factor"]), dtype)}
+
+    return Kernel(f"scaling {dtype}", function, {"x": Buffer(dtype)})
+
+
+@functools.cache
+def clip_kernel(dtype: str) -> Kernel:
+    def function(ops: Ops, inputs: Mapping[str, Array], scalars: Mapping[str, Scalar]) -> dict[str, Array]:
+        x, low, high = inputs["x"], scalars["low"], scalars["high"]
+        return {"x": _fit(ops, ops.where(x < low, low, ops.where(x > high, high, x)), dtype)}
+
+    return Kernel(f"clipping {dtype}", function, {"x": Buffer(dtype)})
+
+
+def located(grads: Tree, backend: str | None = None) -> dict[str, tuple[Site, Array]]:
+    """The checked arrays of a tree by name, each with its site."""
+    found = {}
+    for name, grad in tree.flatten(grads).items():
+        if grad is not None:
+            found[name] = site_of(grad, chosen_backend(backend), f"gradient {name!r}"), grad
+            float_dtype(grad, f"gradient {name!r}")
+    return found
+
+
+def bundled(arrays: Mapping[str, tuple[Site, Array]], written: bool) -> list[Bundle]:
+    kinds: dict[tuple[Site, str, bool], list[str]] = {}
+    for name, (site, array) in arrays.items():
+        if size_of(array):
+            direct = not site.entries(array) and site.direct(array, written)
+            kinds.setdefault((site, dtype_name(array), direct), []).append(name)
+    return [
+        Bundle(*kind, names, [arrays[n][1] for n in names], [size_of(arrays[n][1]) for n in names])
+        for kind, names in kinds.items()
+    ]
+
+
+class _Leaves:
+    """A tree's arrays, with one that appears under several names taken once."""
+
+    def __init__(self, grads: Tree, backend: str | None) -> None:
+        self._grads = grads
+        self._owners: dict[str, str] = {}
+        self._arrays: dict[str, tuple[Site, Array]] = {}
+        seen: dict[Hashable, str] = {}
+        for name, (site, array) in located(grads, backend).items():
+            same = None if site.entries(array) else identity(site, array)
+            self._owners[name] = seen.setdefault(same, name) if same else name
+            if self._owners[name] == name:
+                self._arrays[name] = site, array
+        self._sites = [site for site, _ in self._arrays.values()]
+
+    def survey(self) -> Survey:
+        with entered(self._sites):
+            return survey(bundled(self._arrays, written=False))
+
+    def transform(self, kernel_for: Callable[[str], Kernel], **scalars: float) -> Tree:
+        for name, (site, array) in self._arrays.items():
+            if site.entries(array):
+                raise TypeError(f"gradient {name!r} is sparse; use the optimizer's max_grad_norm")
+        check_disjoint(self._arrays, "gradient")
+        results = {}
+        with entered(self._sites):
+            for bundle in bundled(self._arrays, written=True):
+                before = list(bundle.arrays)
+                bundle.run(kernel_for(bundle.dtype), scalars)
+                pairs = zip(bundle.names, before, bundle.arrays)
+                results.update({name: new for name, old, new in pairs if new is not old})
+        leaves = tree.flatten(self._grads)
+        new = [results.get(self._owners.get(name, name), leaf) for name, leaf in leaves.items()]
+        return tree.updated(self._grads, list(leaves.values()), new)
+
+
+def global_norm(grads: Tree, *, backend: str | None = None) -> float:
+    """The L2 norm of all the gradients together. It is finite whenever they are."""
+    return float(_Leaves(grads, backend).survey().norm)
+
+
+def is_finite(grads: Tree, *, backend: str | None = None) -> bool:
+    """Whether no gradient holds a NaN or an infinity."""
+    return not _Leaves(grads, backend).survey().nonfinite
+
+
+def scale_gradient(grads: Tree, scale: float, *, backend: str | None = None) -> Tree:
+    """Multiply the gradients by `scale`, in place where they are writable."""
+    return _Leaves(grads, backend).transform(scale_kernel, factor=as_float(scale, "scale"))
+
+
+def clip_by_norm(grads: Tree, max_norm: float, *, backend: str | None = None) -> Tree:
+    """Scale the gradients so that their global norm is at most `max_norm`, in place if possible.
+
+    Gradients that are not finite have no direction to keep. They come back unchanged, with a
+    warning, for the optimizer or a loss scaler to deal with.
+    """
+    limit = _bound(max_norm, "max_norm")
+    if limit < 0:
+        raise ValueError(f"max_norm must be at least 0, got {limit}")
+    leaves = _Leaves(grads, backend)
+    found = leaves.survey()
+    if found.nonfinite:
+        warn(f"gradient {listed(culprits(found.totals))} is not finite; nothing was clipped")
+    if found.nonfinite or found.norm <= limit:
+        return grads
+    return leaves.transform(scale_kernel, factor=clip_factor(found.norm, limit))
+
+
+def clip_by_value(
+    grads: Tree, min_value: float, max_value: float, *, backend: str | None = None
+) -> Tree:
+    """Bring each element within the bounds, in place where writable. A NaN stays a NaN."""
+    low, high = _bound(min_value, "min_value"), _bound(max_value, "max_value")
+    if low > high:
+        raise ValueError(f"min_value {low} is above max_value {high}")
+    return _Leaves(grads, backend).transform(clip_kernel, low=low, high=high)
+
+
+def _bound(value: float, name: str) -> float:
+    return value if value in (math.inf, -math.inf) else as_float(value, name)

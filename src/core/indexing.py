@@ -1,0 +1,80 @@
+"""Values at sorted row-major indices. The array API can gather them, but cannot assign to them."""
+
+from typing import NamedTuple
+
+from .arrays import Array, Namespace, pieces, read_run, size_of, write_run
+from .site import Site
+
+
+class Entries(NamedTuple):
+    """The stored part of a sparse array: sorted, distinct indices, and their values."""
+
+    indices: Array
+    values: Array
+
+
+def index_dtype(size: int) -> str:
+    return "int32" if size < 2**31 else "int64"
+
+
+def true_indices(site: Site, mask: Array, start: int, size: int) -> Array:
+    """Where a piece of an array of `size` elements is true, if the piece begins at `start`."""
+    xp = site.xp
+    return xp.astype(xp.nonzero(mask)[0], getattr(xp, index_dtype(size))) + start
+
+
+def nonzero(site: Site, array: Array) -> Entries:
+    xp, size = site.xp, size_of(array)
+    indices, values = [], []
+    for start, stop in pieces(size, 1 << 21):
+        run = read_run(xp, array, start, stop)
+        indices.append(true_indices(site, run != 0, start, size))
+        values.append(xp.take(run, indices[-1] - start))
+    return Entries(xp.concat(indices), xp.concat(values))
+
+
+def union(xp: Namespace, a: Array, b: Array) -> Array:
+    both = xp.sort(xp.concat([a, xp.astype(b, a.dtype)]))
+    if both.shape[0] < 2:
+        return both
+    return xp.concat([both[:1], both[1:][both[1:] != both[:-1]]])
+
+
+def look_up(xp: Namespace, entries: Entries, wanted: Array, otherwise: Array) -> Array:
+    """The values at the indices `wanted`, with those of `otherwise` where there is none."""
+    count = entries.indices.shape[0]
+    if count == 0:
+        return otherwise
+    wanted = xp.astype(wanted, entries.indices.dtype, copy=False)
+    places = xp.clip(xp.searchsorted(entries.indices, wanted), max=count - 1)
+    found = xp.take(entries.indices, places) == wanted
+    return xp.where(found, xp.take(entries.values, places), otherwise)
+
+
+def overlay(site: Site, entries: Entries, start: int, run: Array) -> Array:
+    """A run of elements that begins at `start`, with the entries that fall in it laid on top."""
+    dtype = entries.indices.dtype
+    wanted = site.xp.arange(start, start + run.shape[0], dtype=dtype, device=site.device)
+    return look_up(site.xp, entries, wanted, run)
+
+
+def put(site: Site, array: Array, entries: Entries) -> Array:
+    """The array with these entries assigned: itself, if it is writable."""
+    xp, size = site.xp, size_of(array)
+    if not site.writable(array):
+        return xp.reshape(overlay(site, entries, 0, read_run(xp, array, 0, size)), array.shape)
+    if site.backend.put and site.direct(array):
+        site.backend.put(array, *entries)
+        return array
+    for start, stop in pieces(size, site.piece):
+        write_run(xp, array, start, overlay(site, entries, start, read_run(xp, array, start, stop)))
+    return array
+
+
+def dense(site: Site, array: Array) -> Array:
+    """The array itself, or a dense copy of a sparse one."""
+    entries = site.entries(array)
+    if entries is None:
+        return array
+    zeros = site.xp.zeros(tuple(array.shape), dtype=array.dtype, device=site.device)
+    return put(site, zeros, Entries(*entries))

@@ -1,0 +1,119 @@
+"""The namespace that rules, codecs and kernels compute with.
+
+It is the array library's own namespace with two additions. Common functions also take plain
+Python numbers, so one expression serves for hyperparameters and for arrays. And a few primitives
+(bit patterns, block reductions, positions) cover what the array API lacks. The tracer in
+`slimstep.backends.fusion` subclasses it to record the calls instead.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from array_api_compat import array_namespace, device
+
+from . import bits
+from .arrays import Array, Namespace, Scalar
+
+_ON_NUMBERS: dict[str, Callable[..., Any]] = {
+    "abs": abs,
+    "exp": math.exp,
+    "hypot": math.hypot,
+    "isfinite": math.isfinite,
+    "log": math.log,
+    "maximum": max,
+    "minimum": min,
+    "sign": lambda x: (x > 0) - (x < 0),
+    "sqrt": math.sqrt,
+}
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, (int, float))
+
+
+class Ops:
+    """Operations on real arrays of shape (blocks, block length).
+
+    With no namespace it takes that of its operands, which suits arithmetic on scalars.
+    """
+
+    #: False for the padding of a last, partial block.
+    valid: Any = True
+    #: Each block's identity for rounding noise: its parameter's key plus its index.
+    block_key: Array = None
+
+    def __init__(
+        self, xp: Namespace = None, bitcast: Callable[[Array, Any], Array] | None = None
+    ) -> None:
+        self._xp = xp
+        self._bitcast = bitcast
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name not in _ON_NUMBERS:
+            return getattr(self._xp, name)
+        return lambda *args: (
+            _ON_NUMBERS[name](*args) if all(map(is_number, args)) else self._call(name, *args)
+        )
+
+    def _call(self, name: str, *args: Any) -> Array:
+        """Call the library, with numbers as arrays: not every library takes them bare."""
+        values = args[1:] if name == "where" else args
+        like = next((value for value in values if not is_number(value)), args[0])
+        xp = self._xp or array_namespace(like)
+        dtype = xp.float32 if like.dtype == xp.bool else like.dtype
+        return getattr(xp, name)(
+            *(xp.full((), a, dtype=dtype, device=device(like)) if is_number(a) else a for a in args)
+        )
+
+    def where(self, condition: Any, yes: Scalar, no: Scalar) -> Scalar:
+        if is_number(condition):
+            return yes if condition else no
+        return self._call("where", condition, yes, no)
+
+    def clip(self, x: Scalar, min: Scalar = None, max: Scalar = None) -> Scalar:
+        x = x if min is None else self.maximum(x, min)
+        return x if max is None else self.minimum(x, max)
+
+    def convert(self, x: Scalar, dtype: str) -> Array:
+        """The same value in another dtype. A float that becomes an integer is rounded to even."""
+        if is_number(x):
+            return round(x) if dtype == "int32" else float(x)
+        if dtype == "int32":
+            x = self._xp.round(x)
+        return self._xp.astype(x, getattr(self._xp, dtype), copy=False)
+
+    def bits(self, x: Array) -> Array:
+        """The int32 bit patterns of float32 values."""
+        if self._bitcast:
+            return self._bitcast(x, self._xp.int32)
+        return bits.to_bits(self._xp, x, bits.LAYOUTS["float32"])
+
+    def from_bits(self, patterns: Array) -> Array:
+        if self._bitcast:
+            return self._bitcast(patterns, self._xp.float32)
+        return bits.from_bits(self._xp, patterns, bits.LAYOUTS["float32"])
+
+    def block_max(self, x: Array) -> Array:
+        """The largest int32 of each block."""
+        return self._xp.max(x, axis=1, keepdims=True)
+
+    def block_min(self, x: Array) -> Array:
+        return self._xp.min(x, axis=1, keepdims=True)
+
+    def position(self, window: Array, length: int) -> Array:
+        """Each element's index within its block, plus the block's `window`."""
+        return window + self._xp.arange(length, dtype=self._xp.int32, device=device(window))
+
+    def all_finite(self, *values: Array) -> Any:
+        """Where every value is finite. A fused kernel may assume so, and go back if it is not."""
+        finite = self.isfinite(values[0])
+        for value in values[1:]:
+            finite = finite & self.isfinite(value)
+        return finite
+
+
+#: For arithmetic on numbers that may also be 0-d arrays of any library.
+SCALARS = Ops()

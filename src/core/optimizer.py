@@ -1,0 +1,219 @@
+"""The optimizer over trees of arrays."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from . import records, snapshot, tree
+from .arrays import Array
+from .backend import DeviceId
+from .engine import Engine
+from .errors import CheckpointError
+from .multi import MultiGradients, Spread
+from .records import Record
+from .report import StepReport
+from .rule import Rule, checked, hyperparameters, settle
+from .scaler import LossScaler
+from .tree import Tree
+from .validation import check_record
+from .work import Policy, StateOption, Storage, Work
+
+_OPTIONS = {"min_size": 4096, "max_grad_norm": None, "nonfinite": "mask", "backend": None, "seed": 0}
+
+
+def constructor(rule: Rule, state: str, *first: str, **more: Any) -> inspect.Signature:
+    """The rule's hyperparameters in order, then the options that every optimizer has."""
+    Parameter = inspect.Parameter
+    keywords = {"maximize": False, "state": state, **_OPTIONS, **more}
+    return inspect.Signature(
+        [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in first]
+        + [Parameter(n, Parameter.POSITIONAL_OR_KEYWORD, default=d) for n, d in rule.defaults.items()]
+        + [Parameter(name, Parameter.KEYWORD_ONLY, default=d) for name, d in keywords.items()]
+    )
+
+
+def bind(owner: Any, args: Sequence[Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    """A constructor's arguments by name, defaults included."""
+    name = type(owner).__name__
+    if not hasattr(owner, "rule"):
+        raise TypeError(f"{name} has no rule; subclass it and set `rule`")
+    try:
+        bound = owner._constructor.bind(*args, **options)
+    except TypeError as error:
+        raise TypeError(f"{name}() {error}") from None
+    bound.apply_defaults()
+    return dict(bound.arguments)
+
+
+def savings(held: Sequence[Record]) -> float:
+    full = sum(map(records.float32_bytes, held))
+    return 1 - sum(map(records.record_bytes, held)) / full if full else 0.0
+
+
+class Optimizer:
+    """An optimizer for `rule`. Hyperparameters and options are attributes, read at each step."""
+
+    rule: ClassVar[Rule]
+    #: The default of `state`.
+    default_state: ClassVar[str] = "fp32"
+    _constructor: ClassVar[inspect.Signature]
+    __signature__: ClassVar[inspect.Signature | None]
+
+    state: StateOption
+    min_size: int
+    max_grad_norm: float | None
+    nonfinite: str
+    backend: str | None
+    seed: int
+    lr: float
+
+    def __init_subclass__(cls) -> None:
+        if hasattr(cls, "rule"):
+            cls._constructor = constructor(cls.rule, cls.default_state)
+            cls.__signature__ = cls._constructor if cls.__init__ is Optimizer.__init__ else None
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        vars(self).update(bind(self, args, options))
+        vars(self).update(checked(self.rule, vars(self)))
+        Storage(self.state, self.min_size)
+        Policy.of(self)
+        #: What the last step did; None before the first.
+        self.last_step: StepReport | None = None
+        self._records: dict[str, Record] = {}
+        self._engine = Engine(self.rule)
+        #: Names from a checkpoint that have yet to meet the parameters.
+        self._unconfirmed: set[str] = set()
+
+    @property
+    def step_count(self) -> int:
+        """The steps taken, not counting any that were skipped."""
+        return int(self._engine.step_count)
+
+    def step(self, params: Tree, grads: Tree, *, scaler: LossScaler | None = None) -> Tree:
+        """Update the parameters, in place where they are writable, and return them.
+
+        `grads` has the structure of `params`; None skips a parameter. With a `scaler` the
+        gradients are those of its scaled loss, and the step updates it.
+        """
+        leaves = tree.flatten(params)
+        given = tree.match(leaves, tree.flatten(grads)) if grads is not None else [None] * len(leaves)
+        return tree.updated(params, list(leaves.values()), self._step(leaves, given, scaler))
+
+    def step_multi(
+        self, replicas: Sequence[Tree], multi: MultiGradients, *, scaler: LossScaler | None = None
+    ) -> Sequence[Tree]:
+        """Step a model that has a copy on each device with the sum of `multi`, which it empties.
+
+        Each parameter is stepped on its home device, where alone its state lives, and the result
+        is copied to the other replicas.
+        """
+        known = {n: DeviceId.parse(r["home"]) for n, r in self._records.items() if "home" in r}
+        spread = Spread(replicas, multi, known)
+        stepped = self._step(spread.params, list(spread.grads.values()), scaler)
+        for name, home in spread.homes.items():
+            if self._records.get(name):
+                self._records[name]["home"] = str(home)
+        assert self.last_step
+        return spread.finish(dict(zip(spread.params, stepped)), self.last_step._live is not False)
+
+    def _step(
+        self, params: Mapping[str, Array], grads: list[Array], scaler: LossScaler | None
+    ) -> list[Array]:
+        names = list(params)
+        if self._unconfirmed:
+            self._confirm(names, grads)
+        held = [self._records.get(name) for name in names]
+        work = Work(
+            names,
+            list(params.values()),
+            grads,
+            [self._records.setdefault(n, {}) if r is None else r for n, r in zip(names, held)],
+            [0] * len(names),
+            None,
+            [settle(self.rule, vars(self))],
+            [Storage(self.state, self.min_size)],
+            Policy.of(self),
+        )
+        self.last_step = self._engine.step(work, None if scaler is None else 1 / scaler._scale)
+        self._unconfirmed = set()
+        if scaler is not None:
+            scaler._update(self.last_step._live)
+        return work.params
+
+    def _confirm(self, names: Sequence[str], grads: Sequence[Array]) -> None:
+        """Parameters may be added or dropped after a load, but both at once is another model."""
+        unused = self._unconfirmed.difference(names)
+        new = [n for n, g in zip(names, grads) if g is not None and n not in self._unconfirmed]
+        if unused and new:
+            raise CheckpointError(
+                f"the loaded checkpoint is another model's: it has state for {min(unused)!r}, "
+                f"which is not a parameter, and none for {new[0]!r}"
+            )
+
+    def _held(self) -> dict[str, Record]:
+        return {name: record for name, record in self._records.items() if record}
+
+    def moments(self, name: str = tree.ROOT) -> dict[str, Array]:
+        """One parameter's state by name ("m", "v"), decoded into new arrays of its shape."""
+        if not self._records.get(name):
+            raise KeyError(f"no state for {name!r}; there is for {list(self._held())[:10]}")
+        return records.decoded(self._records[name])
+
+    def memory_usage(self) -> int:
+        """The bytes that the state holds, scales and indices included."""
+        return sum(map(records.record_bytes, self._held().values()))
+
+    def memory_savings_vs_fp32(self) -> float:
+        """The fraction of float32 state's bytes that is saved; 0.0 before there is any state."""
+        return savings(list(self._held().values()))
+
+    def _snapshot(self) -> dict[str, Any]:
+        return snapshot.snapshot(self.rule, vars(self), self.step_count, self._records)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the state, still compressed, with the hyperparameters."""
+        state = self._snapshot()
+        for record in state["parameters"].values():
+            site = records.site_of_record(record)
+            if site:
+                record.update({n: site.copy(x) for n, x in records.arrays_of(record).items()})
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take state and hyperparameters from `state_dict`, converting to this optimizer's format."""
+        self._load(state, shared=True)
+
+    def _load(self, state: Mapping[str, Any], shared: bool) -> None:
+        snapshot.check_outline(state)
+        snapshot.check_rule(self.rule, state["rule"])
+        values = snapshot.stored_hyperparameters(self.rule, state["hyperparameters"])
+        storage, held, loaded = Storage(self.state, self.min_size), self._held(), {}
+        for name, record in state["parameters"].items():
+            check_record(name, record)
+            if name in held and list(record["shape"]) != held[name]["shape"]:
+                raise CheckpointError(
+                    f"the checkpoint is another model's: {name!r} has shape "
+                    f"{tuple(record['shape'])} there, and {tuple(held[name]['shape'])} here"
+                )
+            site = records.site_of_record(held[name]) if name in held else None
+            loaded[name] = snapshot.restored(name, record, site, storage, shared=shared)
+        if held.keys() - loaded.keys() and (unknown := loaded.keys() - self._records.keys()):
+            raise CheckpointError(
+                f"the checkpoint is another model's: it has state for {min(unknown)!r}, "
+                f"and none for {min(held.keys() - loaded.keys())!r}"
+            )
+        vars(self).update(values)
+        self._records, self._unconfirmed, self.last_step = loaded, set(loaded), None
+        self._engine.forget()
+        self._engine.step_count = state["step_count"]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_engine": self.step_count}
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        vars(self).update(state, _engine=Engine(self.rule))
+        self._engine.step_count = state["_engine"]
+
+    def __repr__(self) -> str:
+        names = [*hyperparameters(self.rule), "state", *_OPTIONS]
+        return f"{type(self).__name__}({', '.join(f'{n}={getattr(self, n)!r}' for n in names)})"

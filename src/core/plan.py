@@ -1,0 +1,234 @@
+"""Check a step's inputs and sort them into launches. A plan is kept while they stay the same."""
+
+import operator
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from . import fingerprint, records
+from .aliasing import Written, check_disjoint, extent, identity
+from .arrays import ITEM_BYTES, Array, dtype_name, size_of
+from .formats import Sparse
+from .indexing import dense
+from .norms import real_dtype
+from .rounding import noise_key
+from .rule import Rule
+from .site import Site, chosen_backend, float_dtype, site_of
+from .step_kernel import StepSpec
+from .validation import check_arrays
+from .work import Ranks, Work
+
+
+@dataclass
+class Launch:
+    """Tensors that one call of one kernel can step."""
+
+    site: Site
+    spec: StepSpec
+    direct: bool
+    sparse: Sparse | None
+    ranks: Ranks | None
+    members: list[int] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
+    grad_bytes: list[int] = field(default_factory=list)
+    keys: list[int] = field(default_factory=list)
+    #: The state's arrays, and the addresses of those and of the parameters, by buffer name.
+    state: dict[str, list[Array]] = field(default_factory=dict)
+    addresses: dict[str, list[int]] = field(default_factory=dict)
+
+    def pick(self, column: Sequence[Any]) -> list[Any]:
+        return list(map(column.__getitem__, self.members))
+
+    def state_is_current(self, work: Work) -> bool:
+        held, memory = self.pick(work.records), self.site.backend.memory
+        for name, arrays in self.state.items():
+            if not all(map(operator.is_, [record.get(name) for record in held], arrays)):
+                return False
+            if name in self.addresses and memory and memory.moves:  # noqa: SIM102
+                if list(map(memory.address, arrays)) != self.addresses[name]:
+                    return False
+        return all(held)
+
+
+def signature(work: Work, scaled: bool) -> tuple[Any, ...]:
+    """All that a plan depends on, apart from the state's arrays."""
+    backend = chosen_backend(work.policy.backend)
+    return (
+        (backend, scaled, work.names, work.groups, work.storages),
+        [settings.variant for settings in work.settings],
+        list(map(id, work.records)),
+        fingerprint.forms(work.params, backend),
+        fingerprint.forms(work.grads, backend),
+        fingerprint.places(work.params, backend),
+    )
+
+
+def check_gradient(name: str, site: Site, param: Array, grad: Array, backend: str | None) -> None:
+    what = f"the gradient of {name!r}"
+    dtype, grad_site = float_dtype(param, f"parameter {name!r}"), site_of(grad, backend, what)
+    if grad_site.backend is not site.backend:
+        raise TypeError(
+            f"{what} is a {grad_site.backend.name} array; wanted a {site.backend.name} one"
+        )
+    if grad_site is not site:
+        raise ValueError(f"{what} is on {grad_site.id}; wanted {site.id}, like the parameter")
+    if tuple(grad.shape) != tuple(param.shape):
+        raise ValueError(f"{what} has shape {tuple(grad.shape)}; wanted {tuple(param.shape)}")
+    mixed = {dtype, dtype_name(grad)} in ({"float32", "float16"}, {"float32", "bfloat16"})
+    if dtype_name(grad) != dtype and not mixed:
+        raise TypeError(f"{what} has dtype {dtype_name(grad)}; wanted {dtype}, like the parameter")
+
+
+class Plan:
+    """Making one changes nothing; `prepare` then brings the records into line with it."""
+
+    def __init__(self, rule: Rule, work: Work, scaled: bool) -> None:
+        backend = chosen_backend(work.policy.backend)
+        #: For each parameter that has a gradient, where its gradients are: tied weights have more.
+        self.sources: dict[int, list[int]] = {}
+        self.sites: dict[int, Site] = {}
+        owners: dict[Hashable, int] = {}
+        for index, (name, param, grad) in enumerate(zip(work.names, work.params, work.grads)):
+            if param is None and grad is None:
+                continue
+            site = site_of(param, backend, f"parameter {name!r}")
+            if site.entries(param):
+                raise TypeError(f"parameter {name!r} is sparse; wanted a dense array")
+            owner = index
+            if dtype_name(param) in ITEM_BYTES and (same := identity(site, param)):
+                owner = owners.setdefault(same, index)
+            if grad is not None:
+                check_gradient(name, site, param, grad, backend)
+                self.sources.setdefault(owner, []).append(index)
+                self.sites[owner] = site
+        stepped = {work.names[i]: (site, work.params[i]) for i, site in self.sites.items()}
+        self._written = Written(check_disjoint(stepped, "parameter"))
+        # Kept so that the ids in the signature are not reused.
+        self._alive = [work.records, [work.params[index] for index in owners.values()]]
+
+        self._formats: dict[int, str | Sparse] = {}
+        #: The parameters whose gradient has to be put together first.
+        self._assembled: list[int] = []
+        launches: dict[Hashable, Launch] = {}
+        for index, site in self.sites.items():
+            kind = self._classify(rule, work, index, scaled)
+            if size := size_of(work.params[index]):
+                launch = launches.get(kind) or launches.setdefault(kind, Launch(site, *kind[1:]))
+                launch.members.append(index)
+                launch.sizes.append(size)
+                launch.grad_bytes.append(size * ITEM_BYTES[launch.spec.grad])
+        self.launches = list(launches.values())
+        self.used_sites = list(dict.fromkeys(self.sites.values()))
+        shards = [work.shards[index] for index in self.sites] if work.shards else []
+        #: The sets of processes to agree with, in an order that every process shares.
+        self.ranks = list(dict.fromkeys(shard.ranks for shard in shards if shard and shard.ranks))
+        self.prepared = False
+
+    def _classify(
+        self, rule: Rule, work: Work, index: int, scaled: bool
+    ) -> tuple[Site, StepSpec, bool, Sparse | None, Ranks | None]:
+        name, param, site = work.names[index], work.params[index], self.sites[index]
+        shard, record = work.shards[index] if work.shards else None, work.records[index]
+        ranks, dtype = shard.ranks if shard else None, dtype_name(param)
+        if record and tuple(record["shape"]) != tuple(param.shape):
+            raise ValueError(
+                f"parameter {name!r} has shape {tuple(param.shape)}; wanted "
+                f"{tuple(record['shape'])}, the shape that its state is for"
+            )
+        if record:
+            check_arrays(name, record)
+        whole, size = (shard.whole, shard.size) if shard else (param, size_of(param))
+        format = work.storages[work.groups[index]].format(name, whole, size, dtype == "float64")
+        self._formats[index] = format
+        sparse = format if isinstance(format, Sparse) else None
+        if sparse and (rule.norms or rule.matrix or ranks):
+            subject = "a sharded parameter" if ranks else rule.name
+            raise ValueError(f"parameter {name!r}: {subject} cannot use Sparse state")
+        if rule.matrix and len(param.shape) != 2:
+            raise ValueError(
+                f"parameter {name!r} has shape {tuple(param.shape)}; {rule.name} wants a matrix"
+            )
+        if rule.matrix and ranks:
+            raise ValueError(f"parameter {name!r} is sharded; {rule.name} needs the whole matrix")
+
+        grad = work.grads[self.sources[index][0]]
+        grad_dtype, direct = dtype_name(grad), site.direct(param, written=True)
+        if len(self.sources[index]) > 1:
+            grad_dtype, direct = real_dtype(dtype), False
+            self._assembled.append(index)
+        elif self.sources[index] != [index] or site.entries(grad):
+            direct = False
+            self._assembled.append(index)
+        else:
+            direct = direct and site.direct(grad)
+        variant = work.settings[work.groups[index]].variant
+        coded = "fp32" if isinstance(format, Sparse) else format
+        spec = StepSpec(rule, variant, coded, dtype, grad_dtype, scaled)
+        return site, spec, direct and not sparse, sparse, ranks
+
+    def is_current(self, work: Work) -> bool:
+        return self.prepared and all(launch.state_is_current(work) for launch in self.launches)
+
+    def gradients(self, work: Work) -> tuple[list[Array], list[list[int] | None]]:
+        """The gradients as the kernels are to read them, and their addresses by launch."""
+        grads = list(work.grads)
+        for index in self._assembled:
+            grads[index] = self._assemble(work, index)
+        addresses: list[list[int] | None] = []
+        for launch in self.launches:
+            site, memory = launch.site, launch.site.backend.memory
+            given, starts = launch.pick(grads), None
+            if memory and launch.direct:
+                starts = list(map(memory.address, given))
+                aliased = self._written.touching(site.id, starts, launch.grad_bytes)
+            else:
+                aliased = [i for i, grad in enumerate(given) if self._is_written(site, grad, work)]
+            for position in aliased:  # A gradient that is also a weight: read it before the step.
+                grads[launch.members[position]] = site.copy(given[position])
+            addresses.append(None if aliased else starts)
+        return grads, addresses
+
+    def _is_written(self, site: Site, grad: Array, work: Work) -> bool:
+        if site.backend.memory is None:
+            return site.writable(grad) and any(grad is param for param in work.params)
+        span = None if site.entries(grad) else extent(site, grad)
+        return bool(span and self._written.touching(site.id, [span.start], [span.stop - span.start]))
+
+    def _assemble(self, work: Work, index: int) -> Array:
+        site, given = self.sites[index], [work.grads[source] for source in self.sources[index]]
+        if len(given) == 1:
+            return given[0] if isinstance(self._formats[index], Sparse) else dense(site, given[0])
+        # One gradient under both names of a tied weight is the whole; different ones are its parts.
+        distinct = {(not site.entries(g) and identity(site, g)) or id(g): g for g in given}
+        real = getattr(site.xp, real_dtype(dtype_name(work.params[index])))
+        first, *rest = (site.xp.astype(dense(site, g), real, copy=False) for g in distinct.values())
+        return sum(rest, first)
+
+    def prepare(self, work: Work) -> None:
+        """Make, move or convert state as needed. Each record changes whole or not at all."""
+        for index, site in self.sites.items():
+            record, format = work.records[index], self._formats[index]
+            states = work.settings[work.groups[index]].variant.states
+            if record:
+                fresh = records.converted(site, record, format, states)
+                for name, array in records.arrays_of(fresh).items():
+                    fresh[name] = array if site.direct(array, written=True) else site.copy(array)
+            else:
+                param, stored = work.params[index], records.format_name(format)
+                fresh = {"step": 0, "format": stored, "shape": list(param.shape), "states": states}
+                fresh["key"] = noise_key(work.policy.seed, work.names[index])
+                fresh |= records.zero_arrays(site, stored, states, size_of(param))
+            record.clear()
+            record.update(fresh)
+        for launch in self.launches:
+            held, memory = launch.pick(work.records), launch.site.backend.memory
+            launch.keys = [record["key"] for record in held]
+            for position, shard in enumerate(launch.pick(work.shards) if work.shards else ()):
+                if shard and shard.part:
+                    launch.keys[position] = noise_key(launch.keys[position], str(shard.part))
+            if not launch.sparse:
+                launch.state = {name: [r[name] for r in held] for name in launch.spec.encoding.buffers}
+            if memory and launch.direct:
+                columns = {**launch.state, "param": launch.pick(work.params)}
+                launch.addresses = {n: list(map(memory.address, c)) for n, c in columns.items()}
+        self.prepared = True

@@ -1,0 +1,16 @@
+"""The built-in update rules, one file each."""
+
+from .adagrad import ADAGRAD
+from .adam import ADAM, ADAMW
+from .ademamix import ADEMAMIX
+from .lamb import LAMB
+from .lars import LARS
+from .lion import LION
+from .muon import MUON
+from .rmsprop import RMSPROP
+from .sgd import SGD
+
+RULES = {
+    rule.name: rule
+    for rule in (ADAMW, ADAM, SGD, RMSPROP, ADAGRAD, LION, ADEMAMIX, LAMB, LARS, MUON)
+}

@@ -1,0 +1,34 @@
+"""Adagrad (Duchi, Hazan and Singer, 2011), as torch.optim has it.
+
+    s ← s + g²
+    p ← p − lr / (1 + (t − 1) lr_decay) · g / (√s + eps)
+"""
+
+from ..arrays import Array, Namespace
+from ..formats import State
+from ..rule import Hyper, Moments, Rule, as_float
+from .adam import safe_eps
+
+
+def adagrad(xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper) -> tuple[Array, Moments]:
+    grad = grad + h.weight_decay * param
+    total = state["sum"] + grad * grad
+    # The initial value is not stored, so that untouched elements stay at zero and cost nothing.
+    denominator = xp.sqrt(total + h.initial_accumulator_value) + safe_eps(xp, h.eps)
+    return param - h.lr / (1 + (h.step - 1) * h.lr_decay) * (grad / denominator), {"sum": total}
+
+
+def _check(h: Hyper) -> None:
+    as_float(h.initial_accumulator_value, "initial_accumulator_value", 0)
+
+
+ADAGRAD = Rule(
+    "adagrad",
+    adagrad,
+    states={"sum": State("sum")},
+    defaults={
+        "lr": 1e-2, "lr_decay": 0.0, "weight_decay": 0.0, "initial_accumulator_value": 0.0,
+        "eps": 1e-10,
+    },
+    check=_check,
+)  # fmt: skip

@@ -1,0 +1,54 @@
+"""Adam (Kingma and Ba, 2015) and AdamW (Loshchilov and Hutter, 2019), as torch.optim has them.
+
+    m ← β₁ m + (1 − β₁) g
+    v ← β₂ v + (1 − β₂) g²
+    p ← p − lr · m̂ / (√v̂ + eps)        with m̂ = m / (1 − β₁ᵗ) and v̂ = v / (1 − β₂ᵗ)
+
+AdamW shrinks p by lr · weight_decay first; Adam adds weight_decay · p to g.
+"""
+
+from ..arrays import Array, Namespace, Scalar
+from ..formats import State
+from ..rule import Hyper, Moments, Rule
+
+MOMENTS = {"m": State("average", relative_to="v"), "v": State("magnitude")}
+
+
+def safe_eps(xp: Namespace, eps: Scalar) -> Scalar:
+    """At least the root of the smallest float32, so that eps = 0 cannot divide by zero."""
+    return xp.maximum(eps, 2.0**-63)
+
+
+def moments(xp: Namespace, grad: Array, state: Moments, h: Hyper) -> tuple[dict[str, Array], Array]:
+    """The new moments, and √v̂ + eps."""
+    beta1, beta2 = h.betas[:2]
+    new = {
+        "m": beta1 * state["m"] + (1 - beta1) * grad,
+        "v": beta2 * state["v"] + (1 - beta2) * (grad * grad),
+    }
+    if "vmax" in state:
+        new["vmax"] = xp.maximum(state["vmax"], new["v"])
+    root = xp.sqrt(new.get("vmax", new["v"]))
+    return new, root / xp.sqrt(1 - beta2**h.step) + safe_eps(xp, h.eps)
+
+
+def descend(xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper) -> tuple[Array, Moments]:
+    new, denominator = moments(xp, grad, state, h)
+    return param - h.lr / (1 - h.betas[0] ** h.step) * (new["m"] / denominator), new
+
+
+def adamw(xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper) -> tuple[Array, Moments]:
+    return descend(xp, param * (1 - h.lr * h.weight_decay), grad, state, h)
+
+
+def adam(xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper) -> tuple[Array, Moments]:
+    return descend(xp, param, grad + h.weight_decay * param, state, h)
+
+
+def _states(h: Hyper) -> dict[str, State]:
+    return {**MOMENTS, "vmax": State("magnitude")} if h.amsgrad else MOMENTS
+
+
+_DEFAULTS = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0, "amsgrad": False}
+ADAM = Rule("adam", adam, states=_states, defaults=_DEFAULTS)
+ADAMW = Rule("adamw", adamw, states=_states, defaults={**_DEFAULTS, "weight_decay": 1e-2})

@@ -1,0 +1,51 @@
+"""AdEMAMix (Pagliardini, Ablin and Grangier, 2024): AdamW with a second, slow momentum.
+
+    slow ← β₃ slow + (1 − β₃) g
+    p ← p (1 − lr · weight_decay) − lr (m̂ + α slow) / (√v̂ + eps)
+
+`t_alpha` warms α up linearly over that many steps. `t_beta3` does so for the half-life of β₃,
+starting from that of β₁.
+"""
+
+from ..arrays import Array, Namespace, Scalar
+from ..formats import State
+from ..rule import Hyper, Moments, Rule, as_float
+from .adam import MOMENTS, moments
+
+
+def _warmed_up(xp: Namespace, h: Hyper) -> tuple[Scalar, Scalar]:
+    alpha, (beta1, _, beta3) = h.alpha, h.betas
+    if h.t_alpha is not None:
+        alpha = alpha * xp.minimum(h.step / h.t_alpha, 1.0)
+    if h.t_beta3 is not None:
+        done = xp.minimum(h.step / h.t_beta3, 1.0)
+        beta3 = xp.exp(1 / ((1 - done) / xp.log(beta1) + done / xp.log(beta3)))
+    return alpha, beta3
+
+
+def ademamix(xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper) -> tuple[Array, Moments]:
+    alpha, beta3 = _warmed_up(xp, h)
+    new, denominator = moments(xp, grad, state, h)
+    new["slow"] = state["slow"] + (1 - beta3) * (grad - state["slow"])
+    mixed = new["m"] / (1 - h.betas[0] ** h.step) + alpha * new["slow"]
+    return param * (1 - h.lr * h.weight_decay) - h.lr * (mixed / denominator), new
+
+
+def _check(h: Hyper) -> None:
+    for name in ("t_alpha", "t_beta3"):
+        if getattr(h, name) is not None:
+            as_float(getattr(h, name), name, 1)
+    if h.t_beta3 is not None and 0 in (h.betas[0], h.betas[2]):
+        raise ValueError(f"t_beta3 needs the first and third of betas above 0, got {h.betas}")
+
+
+ADEMAMIX = Rule(
+    "ademamix",
+    ademamix,
+    states={**MOMENTS, "slow": State("average", relative_to="v")},
+    defaults={
+        "lr": 1e-3, "betas": (0.9, 0.999, 0.9999), "alpha": 5.0, "t_alpha": None, "t_beta3": None,
+        "eps": 1e-8, "weight_decay": 1e-2,
+    },
+    check=_check,
+)  # fmt: skip

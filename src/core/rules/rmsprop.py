@@ -1,0 +1,54 @@
+"""RMSprop (Tieleman and Hinton, 2012), as torch.optim has it.
+
+    v ← α v + (1 − α) g²
+    p ← p − lr · g / (√v + eps)        (with momentum, a running sum of that quotient)
+
+When centered, v is the variance of g. It is updated directly: taking it as the difference of two
+rounded averages, as torch does, could make it negative.
+"""
+
+from ..arrays import Array, Namespace
+from ..formats import State
+from ..rule import Hyper, Moments, Rule
+from .adam import safe_eps
+
+
+def rmsprop(xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper) -> tuple[Array, Moments]:
+    grad = grad + h.weight_decay * param
+    new = {}
+    if h.centered:
+        deviation = grad - state["mean"]
+        new["mean"] = state["mean"] + (1 - h.alpha) * deviation
+        new["v"] = h.alpha * (state["v"] + (1 - h.alpha) * (deviation * deviation))
+    else:
+        new["v"] = h.alpha * state["v"] + (1 - h.alpha) * (grad * grad)
+    direction = grad / (xp.sqrt(new["v"]) + safe_eps(xp, h.eps))
+    if "m" in state:
+        direction = new["m"] = h.momentum * state["m"] + direction
+    return param - h.lr * direction, new
+
+
+def _states(h: Hyper) -> dict[str, State]:
+    states = {"v": State("magnitude")}
+    if h.centered:
+        states["mean"] = State("average", relative_to="v")
+    if h.momentum:
+        states["m"] = State("average")
+    return states
+
+
+def _check(h: Hyper) -> None:
+    if h.alpha > 1:
+        raise ValueError(f"alpha must be in [0, 1], got {h.alpha}")
+
+
+RMSPROP = Rule(
+    "rmsprop",
+    rmsprop,
+    states=_states,
+    defaults={
+        "lr": 1e-2, "alpha": 0.99, "eps": 1e-8, "weight_decay": 0.0, "momentum": 0.0,
+        "centered": False,
+    },
+    check=_check,
+)  # fmt: skip
