@@ -6,6 +6,7 @@ from ..core.arrays import Array
 from ..core.backend import Backend, DeviceId, Layout, Memory
 from ..core.errors import Unavailable
 from ..core.kernel import Batch, Buffer, Kernel, Launcher, Totals
+from .cpu.threads import default_threads
 from .hookspec import hookimpl
 
 __all__ = [
@@ -24,15 +25,19 @@ __all__ = [
 
 
 def cpu_launcher(
-    kernel: Kernel, address: Callable[[Array], int], threads: Callable[[], int] | None = None
+    kernel: Kernel,
+    address: Callable[[Array], int],
+    *,
+    threads: Callable[[], int] | None = None,
+    openmp: bool = False,
 ) -> Launcher:
     """The fused CPU form of a kernel, for any arrays whose memory `address` can give.
 
-    `threads` is asked at each call how many to use.
+    `threads` is asked at each call how many to use. Set `openmp` if the library computes on
+    OpenMP's threads, and the kernel will too.
     """
     try:
         from .cpu.jit import launcher
-        from .cpu.threads import default_threads
     except (ImportError, OSError) as error:
         raise Unavailable(f"llvmlite did not load: {error}") from error
-    return launcher(kernel, address, threads or default_threads)
+    return launcher(kernel, address, threads or default_threads, openmp)

@@ -34,14 +34,14 @@ def exact_overlap(
 ) -> Callable[[Array, Array], bool]:
     """NumPy's test for shared elements, on views that describe the memory and never read it."""
 
-    def outline(array: Array) -> Any:
+    def outline(array: Array, origin: int) -> Any:
         interface = {
             "version": 3,
-            "data": (address(array), True),
+            "data": (address(array) - origin + 2**47, True),
             "shape": tuple(array.shape),
             "strides": layout(array).strides,
             "typestr": f"|V{ITEM_BYTES[dtype_name(array)]}",
         }
         return np.asarray(types.SimpleNamespace(__array_interface__=interface))
 
-    return lambda a, b: bool(np.shares_memory(outline(a), outline(b)))
+    return lambda a, b: bool(np.shares_memory(outline(a, address(a)), outline(b, address(a))))

@@ -32,7 +32,11 @@ def _layout(array: Array) -> Layout:
     if isinstance(array, np.generic):
         return Layout((), False, False)
     flags = array.flags
-    return Layout(array.strides, flags.writeable, flags.c_contiguous and flags.aligned and array.dtype.isnative)
+    return Layout(
+        array.strides,
+        flags.writeable,
+        flags.c_contiguous and flags.aligned and array.dtype.isnative,
+    )
 
 
 def _from_host(values: Any, device: DeviceId) -> Array:

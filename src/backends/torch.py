@@ -53,7 +53,9 @@ def _to_host(tensor: Array) -> Any:
 
 def _from_host(values: Any, device: DeviceId) -> Array:
     torch = _torch()
-    copy = values.astype(values.dtype.newbyteorder("=") if not values.dtype.isnative else values.dtype)
+    copy = values.astype(
+        values.dtype.newbyteorder("=") if not values.dtype.isnative else values.dtype
+    )
     if values.dtype.name == "bfloat16":
         return torch.from_numpy(copy.view("int16")).view(torch.bfloat16).to(_native(device))
     return torch.from_numpy(copy).to(_native(device))
@@ -65,6 +67,9 @@ def _is_sparse(tensor: Array) -> bool:
 
 def _address(tensor: Array) -> int:
     try:
+        if tensor.is_mps:  # Its pointer names a buffer object, so each is given a range of its own.
+            offset = tensor.storage_offset() * tensor.element_size()
+            return (tensor.untyped_storage().data_ptr() << 48) + offset  # type: ignore[no-any-return]
         return tensor.data_ptr()  # type: ignore[no-any-return]
     except RuntimeError:  # A sparse tensor has no single address.
         return 0
@@ -106,7 +111,9 @@ def _put(tensor: Array, indices: Array, values: Array) -> None:
 def _compile(kernel: Kernel, device: DeviceId) -> Launcher | None:
     torch = _torch()
     if device.kind == "cpu":
-        launch = cpu_launcher(kernel, torch.Tensor.data_ptr, torch.get_num_threads)
+        launch = cpu_launcher(
+            kernel, torch.Tensor.data_ptr, threads=torch.get_num_threads, openmp=True
+        )
     elif device.kind in ("cuda", "mps"):
         from .gpu import torch_devices
 

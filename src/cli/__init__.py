@@ -1,0 +1,28 @@
+"""The `slimstep` command. Each subcommand is a module with `configure` and `run`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from .. import __version__
+from ..core.errors import Unavailable
+from . import bench, conformance, devices, inspect, kernel
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        "slimstep", description="Fused optimizers with compressed state."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in (devices, conformance, bench, kernel, inspect):
+        name = module.__name__.rpartition(".")[2]
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.configure(command)
+        command.set_defaults(run=module.run)
+    options = parser.parse_args(arguments)
+    try:
+        return int(options.run(options))
+    except (Unavailable, ValueError, OSError) as error:
+        print(f"slimstep: {error}", file=sys.stderr)
+        return 2

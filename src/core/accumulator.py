@@ -17,7 +17,9 @@ from .tree import Tree
 
 @functools.cache
 def accumulate_kernel(dtype: str) -> Kernel:
-    def function(ops: Ops, inputs: Mapping[str, Array], scalars: Mapping[str, Scalar]) -> dict[str, Array]:
+    def function(
+        ops: Ops, inputs: Mapping[str, Array], scalars: Mapping[str, Scalar]
+    ) -> dict[str, Array]:
         return {"total": inputs["total"] + scalars["weight"] * inputs["x"]}
 
     buffers = {"x": Buffer(dtype, access="read"), "total": Buffer(real_dtype(dtype))}
@@ -91,6 +93,8 @@ class GradientAccumulator:
         if not self.weight:
             raise ValueError("nothing with a weight above 0 has been added")
         totals = map(self._totals.get, tree.flatten(self._names).values())
-        mean = scale_gradient(tree.rebuild(self._names, totals), 1 / self.weight, backend=self._backend)
+        mean = scale_gradient(
+            tree.rebuild(self._names, totals), 1 / self.weight, backend=self._backend
+        )
         self._reset()
         return mean

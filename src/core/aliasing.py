@@ -63,11 +63,17 @@ def check_disjoint(arrays: Mapping[str, tuple[Site, Array]], noun: str) -> list[
     for span, name in spans:
         site, array = arrays[name]
         if _overlaps_itself(site, array):
-            raise ValueError(f"{noun} {name!r} is a view whose elements overlap each other; copy it")
+            raise ValueError(
+                f"{noun} {name!r} is a view whose elements overlap each other; copy it"
+            )
         reaching = [(s, n) for s, n in reaching if s.device == span.device and s.stop > span.start]
         exact = site.backend.memory and site.backend.memory.overlap
         for _, other in reaching:
-            if not exact or arrays[other][0].backend is not site.backend or exact(array, arrays[other][1]):
+            if (
+                not exact
+                or arrays[other][0].backend is not site.backend
+                or exact(array, arrays[other][1])
+            ):
                 raise ValueError(
                     f"{noun}s {other!r} and {name!r} overlap in memory; wanted separate arrays, "
                     "or one array under both names"
@@ -88,9 +94,13 @@ class Written:
             else:
                 bounds += [start, stop]
 
-    def touching(self, device: DeviceId, starts: Sequence[int], lengths: Sequence[int]) -> list[int]:
+    def touching(
+        self, device: DeviceId, starts: Sequence[int], lengths: Sequence[int]
+    ) -> list[int]:
         """The positions of the address ranges that meet written memory."""
         bounds = itertools.repeat(self._bounds.get(device, []))
         firsts = map(bisect.bisect_right, bounds, starts)
         lasts = map(bisect.bisect_left, bounds, map(operator.add, starts, lengths))
-        return [i for i, (first, last) in enumerate(zip(firsts, lasts)) if first & 1 or first != last]
+        return [
+            i for i, (first, last) in enumerate(zip(firsts, lasts)) if first & 1 or first != last
+        ]

@@ -16,6 +16,8 @@ Parts = Mapping[str, Array]
 
 _INT_MAX = 2**31 - 1
 _OCTAVE = 1 << 23  # Adding this to a float32's bits doubles it.
+#: The bits of the least and the greatest number whose square is a normal float32.
+_LEAST_ROOT, _GREATEST_ROOT = (127 - 63) * _OCTAVE, (127 + 64) * _OCTAVE - 1
 
 
 class Codec(abc.ABC):
@@ -133,9 +135,9 @@ class Companded(Linear):
 class Logarithmic(Codec):
     """Codes for x >= 0, evenly spaced in the bit pattern, which stands in for the logarithm.
 
-    Code 1 is the block's smallest positive value and the last code is its largest, so the grid is
-    as fine as the block allows, and moves with it instead of jumping. Code 0 is exactly zero.
-    The grid spans at most `octaves` octaves; smaller values are raised to its foot.
+    Code 0 is exactly zero. The others run from the block's smallest positive value to its largest,
+    so the grid is as fine as the block allows and moves with it instead of jumping. It spans at
+    most `octaves` octaves; smaller values are raised to its foot.
     """
 
     width: int
@@ -146,24 +148,43 @@ class Logarithmic(Codec):
         grid = Buffer("int32", "block")
         return {"": Buffer(f"uint{self.width}"), "_base": grid, "_step": grid}
 
+    @property
+    def top(self) -> int:
+        return (1 << self.width) - 1
+
+    def grid(self, ops: Ops, low: Array, span: Array) -> tuple[Array, Array]:
+        """The bits of code 1, and the step. Rounding it down keeps the top code within the span."""
+        return low, ops.maximum(ops.convert(span * (1 / (self.top - 1)), "int32") - 1, 0)
+
     def encode(self, ops: Ops, x: Array, dither: Dither | None) -> Parts:
-        top = 2**self.width - 1
         bits = ops.bits(x)
         high = ops.block_max(bits)
         # The addition wraps for every value but zero, which so becomes the largest.
         low = ops.block_min(bits + _INT_MAX) - _INT_MAX
-        low = ops.maximum(ops.maximum(low, high - self.octaves * _OCTAVE), (127 - 63) * _OCTAVE)
-        span = ops.convert(high - low, "float32")
-        step = ops.maximum(ops.convert(span * (1 / (top - 1)), "int32") - 1, 0)
-        # The step is rounded down, so that no code decodes above `high`. It may be 0.
-        base, per_step = low - step, 1.0 / ops.convert(ops.maximum(step, 1), "float32")
+        low = ops.maximum(ops.maximum(low, high - self.octaves * _OCTAVE), _LEAST_ROOT)
+        first, step = self.grid(ops, low, ops.convert(high - low, "float32"))
+        base = ops.minimum(first - step, _GREATEST_ROOT - self.top * step)
+        per_step = 1.0 / ops.convert(ops.maximum(step, 1), "float32")
         code = round_to_integer(ops, ops.convert(bits - base, "float32") * per_step, dither)
-        code = ops.minimum(ops.maximum(code, ops.minimum(bits, 1)), top)
+        code = ops.minimum(ops.maximum(code, ops.minimum(bits, 1)), self.top)
         return {"": code, "_base": base, "_step": step}
 
-    def level(self, ops: Ops, parts: Parts) -> Array:
-        """The decoded value, except that zero gives a positive one just under the grid."""
-        return ops.from_bits(parts["_base"] + parts[""] * parts["_step"])
-
     def decode(self, ops: Ops, parts: Parts) -> Array:
-        return ops.where(parts[""] == 0, 0.0, self.level(ops, parts))
+        code = parts[""]
+        return ops.where(code == 0, 0.0, ops.from_bits(parts["_base"] + code * parts["_step"]))
+
+
+@dataclass(frozen=True)
+class Lattice(Logarithmic):
+    """A logarithmic code whose levels stay put while a block's extremes wander.
+
+    The step has four significant bits and every level is a multiple of it. Values are then not
+    rounded anew each time that the grid shifts, which is worth a few levels of 255, but not of 15.
+    """
+
+    def grid(self, ops: Ops, low: Array, span: Array) -> tuple[Array, Array]:
+        least = ops.maximum(span * (1 / (self.top - 3)), 256.0)
+        real = ops.from_bits((ops.bits(least) + (1 << 20)) & -(1 << 20))
+        step = ops.convert(real, "int32")
+        near = ops.convert(ops.convert(low, "float32") / real, "int32") * step
+        return ops.where(near > low, near - step, near), step

@@ -31,7 +31,9 @@ class Engine:
         self._plan: Plan | None = None
         self._signature: Any = None
         #: Counts of non-finite elements that a device is still working on, and what they mean.
-        self._watched: collections.deque[tuple[Callable[[], float | None], str]] = collections.deque()
+        self._watched: collections.deque[tuple[Callable[[], float | None], str]] = (
+            collections.deque()
+        )
 
     def forget(self) -> None:
         """Let go of the arrays of the last step."""
@@ -66,7 +68,11 @@ class Engine:
                 squared_with = factor if policy.max_grad_norm is None else None
                 bundles = _bundles(plan, work, grads, addresses)
                 found = survey(bundles, plan.ranks, squared_with, unattended)
-                norm, live, counts = found.norm * factor, as_live(found.nonfinite), [found.nonfinite]
+                norm, live, counts = (
+                    found.norm * factor,
+                    as_live(found.nonfinite),
+                    [found.nonfinite],
+                )
                 if policy.max_grad_norm is not None:
                     factor = factor * clip_factor(norm, policy.max_grad_norm)
             if found and live is False:
@@ -81,7 +87,10 @@ class Engine:
             ]
             if self.rule.norms:
                 add_norms(self.rule, plan, work, batches)
-            masked = [self._launch(launch, batch, work) for launch, batch in zip(plan.launches, batches)]
+            masked = []
+            for launch, batch in zip(plan.launches, batches):
+                with launch.site.entered():
+                    masked.append(self._launch(launch, batch, work))
             self._count(plan, work, live)
 
         if found and unattended and unscale is None and policy.nonfinite == "mask":
@@ -104,13 +113,17 @@ class Engine:
         if launch.sparse:
             for at, record in zip(positions, launch.pick(work.records)):
                 operands = params[at], batch.arrays["grad"][at], batch.scalars[batch.rows[at]]
-                params[at], count = step_sparse(site, spec, launch.sparse.threshold, record, *operands)
+                params[at], count = step_sparse(
+                    site, spec, launch.sparse.threshold, record, *operands
+                )
                 result.append(count)
         elif self.rule.matrix:
             each = [step_matrix(launch, batch, at) for at in positions]
             result = [float(overall(totals)[0]) for totals in each if totals]
         totals = None if result else run(site, step_kernel(spec), batch, launch.direct)
-        if not (launch.direct and site.launcher(step_kernel(spec))):  # Arrays may have been replaced.
+        if not (
+            launch.direct and site.launcher(step_kernel(spec))
+        ):  # Arrays may have been replaced.
             for at, index in enumerate(launch.members):
                 work.params[index] = params[at]
                 work.records[index].update({name: launch.state[name][at] for name in launch.state})
@@ -153,7 +166,16 @@ def _bundles(
     plan: Plan, work: Work, grads: list[Array], addresses: Sequence[list[int] | None]
 ) -> list[Bundle]:
     return [
-        Bundle(it.site, it.spec.grad, it.direct, it.pick(work.names), it.pick(grads), it.sizes, starts, it.ranks)
+        Bundle(
+            it.site,
+            it.spec.grad,
+            it.direct,
+            it.pick(work.names),
+            it.pick(grads),
+            it.sizes,
+            starts,
+            it.ranks,
+        )
         for it, starts in zip(plan.launches, addresses)
     ]
 

@@ -10,7 +10,7 @@ from . import portable
 from .arrays import Array, Scalar, pieces, read_run, size_of, write_run
 from .kernel import Batch, Kernel, Launcher, Totals
 from .rounding import int32
-from .site import Site, to_host
+from .site import Site, site_of, to_host
 
 #: Elements copied at a time for a fused kernel that cannot take an array as it lies.
 STAGING = 1 << 19
@@ -18,13 +18,14 @@ STAGING = 1 << 19
 
 def run(site: Site, kernel: Kernel, batch: Batch, direct: bool) -> Totals | None:
     """Run non-empty tensors. `direct` says that a fused kernel can take every array as it is."""
-    launcher = site.launcher(kernel)
-    if launcher and direct:
-        return launcher(batch)
-    rows = [_run_in_pieces(site, kernel, launcher, batch, i) for i in range(len(batch.sizes))]
-    if not kernel.totals:
-        return None
-    partials = array_namespace(rows[0][0]).stack([row for parts in rows for row in parts])
+    with site.entered():
+        launcher = site.launcher(kernel)
+        if launcher and direct:
+            return launcher(batch)
+        rows = [_run_in_pieces(site, kernel, launcher, batch, i) for i in range(len(batch.sizes))]
+        if not kernel.totals:
+            return None
+        partials = array_namespace(rows[0][0]).stack([row for parts in rows for row in parts])
     return Totals(partials, list(itertools.accumulate(map(len, rows))))
 
 
@@ -40,7 +41,9 @@ def run_one(
     if size == 0:
         return None
     written = kernel.written
-    batch = Batch([size], {name: [arrays[name]] for name in kernel.buffers}, [scalars or {}], [0], [key])
+    batch = Batch(
+        [size], {name: [arrays[name]] for name in kernel.buffers}, [scalars or {}], [0], [key]
+    )
     direct = all(site.direct(arrays[name], name in written) for name in kernel.buffers)
     totals = run(site, kernel, batch, direct)
     arrays.update({name: batch.arrays[name][0] for name in written})
@@ -96,7 +99,9 @@ def _plain_copy(site: Site, vector: Array) -> Array:
 
 def overall(totals: Totals) -> Array:
     """Each total over the whole batch, as a vector that stays on its device."""
-    return array_namespace(totals.partials).sum(totals.partials, axis=0)
+    site = site_of(totals.partials)
+    with site.entered():
+        return site.xp.sum(totals.partials, axis=0)
 
 
 def by_tensor(totals: Totals) -> list[list[float]]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from .arrays import Array
-from .codecs import BFloat16, Codec, Companded, Exact, Float16, Linear, Logarithmic, Parts
+from .codecs import BFloat16, Codec, Companded, Exact, Float16, Lattice, Linear, Logarithmic, Parts
 from .kernel import Buffer
 from .ops import Ops
 from .rounding import Dither
@@ -67,8 +67,8 @@ FORMATS = {
     "fp64": _uniform(Exact("float64")),
     "bf16": _uniform(BFloat16()),
     "fp16": Format(256, Float16(), Float16(), Float16(positive=True), roots=True),
-    "int8": Format(256, Companded(8, 4), Linear(8), Logarithmic(8, 24), roots=True),
-    "int4": Format(128, Companded(4, 2), Linear(4), Logarithmic(4, 16), roots=True),
+    "int8": Format(256, Companded(8, 4), Linear(8), Lattice(8, 24), roots=True),
+    "int4": Format(128, Companded(4, 3), Linear(4), Logarithmic(4, 16), roots=True),
 }
 #: What users may ask for. "fp64" is what "fp32" means for float64 weights.
 DENSE = ("fp32", "fp16", "bf16", "int8", "int4")
@@ -148,33 +148,32 @@ class Encoding:
     def is_root(self, name: str) -> bool:
         return FORMATS[self.format].roots and self.states[name].kind != "average"
 
-    def _unit(self, ops: Ops, name: str, stored: Mapping[str, Array]) -> Array | None:
-        """What an average is divided by: its magnitude's root, as stored."""
-        other = self.states[name].relative_to
-        if other and isinstance(codec := self.codec(other), Logarithmic):
-            return codec.level(ops, self._parts(other, stored))
-        return None
+    def _unit(self, name: str) -> str | None:
+        """The magnitude by whose root this average is divided, in a format with integer codes."""
+        integers = isinstance(FORMATS[self.format].ratio, Linear)
+        return self.states[name].relative_to if integers else None
 
     def decode(self, ops: Ops, stored: Mapping[str, Array]) -> dict[str, Array]:
-        values = {}
-        for name in self.states:
-            value = self.codec(name).decode(ops, self._parts(name, stored))
-            unit = value if self.is_root(name) else self._unit(ops, name, stored)
-            values[name] = value if unit is None else value * unit
-        return values
+        coded = {
+            name: self.codec(name).decode(ops, self._parts(name, stored)) for name in self.states
+        }
+        units = {name: name if self.is_root(name) else self._unit(name) for name in self.states}
+        return {name: x * coded[unit] if (unit := units[name]) else x for name, x in coded.items()}
 
     def encode(
         self, ops: Ops, values: Mapping[str, Array], dithers: Sequence[Dither] | None = None
     ) -> dict[str, Array]:
-        """Encode finite values, with a stream of dither for each or else to nearest."""
-        streams = dict(zip(self.states, dithers or ()))
+        """Encode finite values, with a stream of dither for each or else to nearest.
+
+        An average is divided by the root before that is rounded, and decoded with the root after.
+        The two then err together, which keeps their ratio, and so the update, more nearly right.
+        """
+        coded = {name: ops.where(ops.valid, values[name], 0.0) for name in self.states}
+        coded |= {name: ops.sqrt(x) for name, x in coded.items() if self.is_root(name)}
         stored: dict[str, Array] = {}
-        for name in sorted(self.states, key=lambda name: self.states[name].kind == "average"):
-            value = ops.where(ops.valid, values[name], 0.0)
-            if self.is_root(name):
-                value = ops.sqrt(value)
-            elif (unit := self._unit(ops, name, stored)) is not None:
-                value = value / unit
-            parts = self.codec(name).encode(ops, value, streams.get(name))
+        for index, (name, x) in enumerate(coded.items()):
+            if unit := self._unit(name):
+                x = x / (coded[unit] + 2.0**-90)
+            parts = self.codec(name).encode(ops, x, dithers[index] if dithers else None)
             stored.update({name + suffix: part for suffix, part in parts.items()})
         return stored

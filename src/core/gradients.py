@@ -27,7 +27,9 @@ def _fit(ops: Ops, x: Array, dtype: str) -> Array:
 
 @functools.cache
 def scale_kernel(dtype: str) -> Kernel:
-    def function(ops: Ops, inputs: Mapping[str, Array], scalars: Mapping[str, Scalar]) -> dict[str, Array]:
+    def function(
+        ops: Ops, inputs: Mapping[str, Array], scalars: Mapping[str, Scalar]
+    ) -> dict[str, Array]:
         return {"x": _fit(ops, rescaled(ops, inputs["x"], scalars["factor"]), dtype)}
 
     return Kernel(f"scaling {dtype}", function, {"x": Buffer(dtype)})
@@ -35,7 +37,9 @@ def scale_kernel(dtype: str) -> Kernel:
 
 @functools.cache
 def clip_kernel(dtype: str) -> Kernel:
-    def function(ops: Ops, inputs: Mapping[str, Array], scalars: Mapping[str, Scalar]) -> dict[str, Array]:
+    def function(
+        ops: Ops, inputs: Mapping[str, Array], scalars: Mapping[str, Scalar]
+    ) -> dict[str, Array]:
         x, low, high = inputs["x"], scalars["low"], scalars["high"]
         return {"x": _fit(ops, ops.where(x < low, low, ops.where(x > high, high, x)), dtype)}
 

@@ -19,8 +19,24 @@ def index_dtype(size: int) -> str:
 
 def true_indices(site: Site, mask: Array, start: int, size: int) -> Array:
     """Where a piece of an array of `size` elements is true, if the piece begins at `start`."""
-    xp = site.xp
-    return xp.astype(xp.nonzero(mask)[0], getattr(xp, index_dtype(size))) + start
+    xp, dtype = site.xp, getattr(site.xp, index_dtype(size))
+    try:
+        return xp.astype(xp.nonzero(mask)[0], dtype) + start
+    except ValueError:  # The library answers in int64, which this device lacks.
+        return xp.arange(start, start + mask.shape[0], dtype=dtype, device=site.device)[mask]
+
+
+def _search(xp: Namespace, ordered: Array, wanted: Array) -> Array:
+    """Where each of `wanted` is in `ordered`, if it is there; otherwise any valid place."""
+    last = ordered.shape[0] - 1
+    try:
+        return xp.clip(xp.searchsorted(ordered, wanted), max=last)
+    except ValueError:  # As above.
+        places = xp.zeros_like(wanted)
+        for bit in reversed(range(last.bit_length())):
+            further = xp.clip(places + (1 << bit), max=last)
+            places = xp.where(xp.take(ordered, further) <= wanted, further, places)
+        return places
 
 
 def nonzero(site: Site, array: Array) -> Entries:
@@ -42,11 +58,10 @@ def union(xp: Namespace, a: Array, b: Array) -> Array:
 
 def look_up(xp: Namespace, entries: Entries, wanted: Array, otherwise: Array) -> Array:
     """The values at the indices `wanted`, with those of `otherwise` where there is none."""
-    count = entries.indices.shape[0]
-    if count == 0:
+    if entries.indices.shape[0] == 0:
         return otherwise
     wanted = xp.astype(wanted, entries.indices.dtype, copy=False)
-    places = xp.clip(xp.searchsorted(entries.indices, wanted), max=count - 1)
+    places = _search(xp, entries.indices, wanted)
     found = xp.take(entries.indices, places) == wanted
     return xp.where(found, xp.take(entries.values, places), otherwise)
 

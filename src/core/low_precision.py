@@ -35,7 +35,7 @@ class LowPrecisionState:
                 raise NonFiniteError("x holds a NaN, an infinity or a value beyond float32's range")
             return {"x": run}
 
-        with entered([site]):
+        with site.entered():
             x = dense(site, x)
             arrays = build(site, format, _STATES, size_of(x), source)
         header = {"format": format_name(format), "shape": list(x.shape), "states": _STATES}

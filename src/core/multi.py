@@ -109,7 +109,7 @@ class MultiGradients:
         for part in self._parts[name]:
             by_device[part.device].append(part)
         totals: dict[str, Array] = {}
-        with entered([home]):
+        with home.entered():
             for _, parts in sorted(by_device.items()):
                 terms = [(home.adopt(part.array), part.weight) for part in parts]
                 if len(terms) > 1:  # Nothing orders sources on one device, so their values do.
@@ -134,7 +134,9 @@ def as_replicas(replicas: Sequence[Tree]) -> list[dict[str, Array]]:
             site_of(leaf, None, f"parameter {name!r} of replica {number}")
             got, wanted = ((tuple(x.shape), dtype_name(x)) for x in (leaf, first[name]))
             if got != wanted:
-                raise ValueError(f"parameter {name!r} is {got} in replica {number}; wanted {wanted}")
+                raise ValueError(
+                    f"parameter {name!r} is {got} in replica {number}; wanted {wanted}"
+                )
     return flat
 
 
@@ -153,11 +155,17 @@ class Spread:
         self._sites = {name: [site_of(leaves[name]) for leaves in self._leaves] for name in names}
         devices = {name: [site.id for site in sites] for name, sites in self._sites.items()}
         self.homes = {
-            name: home for name, home in {**multi._homes, **known}.items() if home in devices.get(name, ())
+            name: home
+            for name, home in {**multi._homes, **known}.items()
+            if home in devices.get(name, ())
         }
         # A replica may itself span devices, so each parameter chooses among those that hold it.
         for choice in sorted({tuple(sorted(ids)) for ids in devices.values()}):
-            sizes = {n: bytes_of(self._leaves[0][n]) for n in names if tuple(sorted(devices[n])) == choice}
+            sizes = {
+                n: bytes_of(self._leaves[0][n])
+                for n in names
+                if tuple(sorted(devices[n])) == choice
+            }
             assign_homes(sizes, choice, self.homes)
         self._at = {name: devices[name].index(self.homes[name]) for name in names}
         self.params = {name: self._leaves[at][name] for name, at in self._at.items()}
@@ -169,7 +177,7 @@ class Spread:
     def finish(self, params: Mapping[str, Array], changed: bool) -> Sequence[Tree]:
         """Copy the stepped parameters to every replica, and empty the gradients."""
         results = []
-        with entered(site for sites in self._sites.values() for site in sites):
+        with entered(sites[self._at[name]] for name, sites in self._sites.items()):
             for number, (replica, leaves) in enumerate(zip(self._replicas, self._leaves)):
                 new = dict(leaves)
                 for name, leaf in leaves.items():
@@ -177,7 +185,8 @@ class Spread:
                     if not changed or self.grads[name] is None or leaf is params[name]:
                         continue
                     if site.writable(leaf):
-                        leaf[...] = site.adopt(params[name])
+                        with site.entered():
+                            leaf[...] = site.adopt(params[name])
                     else:
                         new[name] = site.adopt(params[name])
                 results.append(tree.updated(replica, list(leaves.values()), list(new.values())))

@@ -35,7 +35,9 @@ def norm_from(sums: Sequence[Scalar], real: str) -> Scalar:
     plain, large, small = (SCALARS.sqrt(total) for total in sums)
     down, up, tiny = _RANGES[real]
     return SCALARS.where(
-        SCALARS.isfinite(plain), SCALARS.where(plain * plain < tiny, small / up, plain), large / down
+        SCALARS.isfinite(plain),
+        SCALARS.where(plain * plain < tiny, small / up, plain),
+        large / down,
     )
 
 

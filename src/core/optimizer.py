@@ -18,16 +18,25 @@ from .tree import Tree
 from .validation import check_record
 from .work import Policy, StateOption, Storage, Work
 
-_OPTIONS = {"min_size": 4096, "max_grad_norm": None, "nonfinite": "mask", "backend": None, "seed": 0}
+_OPTIONS = {
+    "min_size": 4096,
+    "max_grad_norm": None,
+    "nonfinite": "mask",
+    "backend": None,
+    "seed": 0,
+}
 
 
-def constructor(rule: Rule, state: str, *first: str, **more: Any) -> inspect.Signature:
+def constructor(rule: Rule, state: str, *first: str) -> inspect.Signature:
     """The rule's hyperparameters in order, then the options that every optimizer has."""
     Parameter = inspect.Parameter
-    keywords = {"maximize": False, "state": state, **_OPTIONS, **more}
+    keywords = {"maximize": False, "state": state, **_OPTIONS}
     return inspect.Signature(
         [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in first]
-        + [Parameter(n, Parameter.POSITIONAL_OR_KEYWORD, default=d) for n, d in rule.defaults.items()]
+        + [
+            Parameter(n, Parameter.POSITIONAL_OR_KEYWORD, default=d)
+            for n, d in rule.defaults.items()
+        ]
         + [Parameter(name, Parameter.KEYWORD_ONLY, default=d) for name, d in keywords.items()]
     )
 
@@ -96,7 +105,9 @@ class Optimizer:
         gradients are those of its scaled loss, and the step updates it.
         """
         leaves = tree.flatten(params)
-        given = tree.match(leaves, tree.flatten(grads)) if grads is not None else [None] * len(leaves)
+        given = (
+            tree.match(leaves, tree.flatten(grads)) if grads is not None else [None] * len(leaves)
+        )
         return tree.updated(params, list(leaves.values()), self._step(leaves, given, scaler))
 
     def step_multi(
@@ -196,7 +207,11 @@ class Optimizer:
                     f"{tuple(record['shape'])} there, and {tuple(held[name]['shape'])} here"
                 )
             site = records.site_of_record(held[name]) if name in held else None
-            loaded[name] = snapshot.restored(name, record, site, storage, shared=shared)
+            format = None  # One that a function chooses has to wait for the parameter.
+            if not callable(storage.state):
+                size = records.size_of_record(record)
+                format = storage.format(name, None, size, record["format"] == "fp64")
+            loaded[name] = snapshot.restored(record, site, format, shared)
         if held.keys() - loaded.keys() and (unknown := loaded.keys() - self._records.keys()):
             raise CheckpointError(
                 f"the checkpoint is another model's: it has state for {min(unknown)!r}, "

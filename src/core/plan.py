@@ -192,7 +192,9 @@ class Plan:
         if site.backend.memory is None:
             return site.writable(grad) and any(grad is param for param in work.params)
         span = None if site.entries(grad) else extent(site, grad)
-        return bool(span and self._written.touching(site.id, [span.start], [span.stop - span.start]))
+        return bool(
+            span and self._written.touching(site.id, [span.start], [span.stop - span.start])
+        )
 
     def _assemble(self, work: Work, index: int) -> Array:
         site, given = self.sites[index], [work.grads[source] for source in self.sources[index]]
@@ -227,7 +229,9 @@ class Plan:
                 if shard and shard.part:
                     launch.keys[position] = noise_key(launch.keys[position], str(shard.part))
             if not launch.sparse:
-                launch.state = {name: [r[name] for r in held] for name in launch.spec.encoding.buffers}
+                launch.state = {
+                    name: [r[name] for r in held] for name in launch.spec.encoding.buffers
+                }
             if memory and launch.direct:
                 columns = {**launch.state, "param": launch.pick(work.params)}
                 launch.addresses = {n: list(map(memory.address, c)) for n, c in columns.items()}

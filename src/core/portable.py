@@ -11,7 +11,7 @@ from .kernel import Buffer, Kernel
 from .ops import Ops, is_number
 
 
-def _widen(ops: Ops, held: Array, buffer: Buffer) -> Array:
+def widen(ops: Ops, held: Array, buffer: Buffer) -> Array:
     """Stored elements as the float32, float64 or int32 that kernels compute with."""
     if buffer.element in ("float32", "float64", "int32"):
         return held
@@ -57,14 +57,16 @@ def evaluate(
         for name, buffer in kernel.buffers.items()
     }
     inputs = {
-        name: _as_blocks(ops, _widen(ops, vectors[name], buffer), blocks, lengths[name])
+        name: _as_blocks(ops, widen(ops, vectors[name], buffer), blocks, lengths[name])
         for name, buffer in kernel.buffers.items()
         if buffer.access != "write"
     }
     ops.block_key = ops.arange(blocks, dtype=ops.int32, device=where)[:, None] + key
     ops.valid = True
     if size % kernel.block:
-        ops.valid = _as_blocks(ops, ops.ones(size, dtype=ops.bool, device=where), blocks, kernel.block)
+        ops.valid = _as_blocks(
+            ops, ops.ones(size, dtype=ops.bool, device=where), blocks, kernel.block
+        )
     results = kernel.function(ops, inputs, scalars)
 
     def spread(name: str, length: int) -> Array:

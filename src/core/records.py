@@ -88,11 +88,11 @@ def _codec_kernel(coded: Encoding, encode: bool) -> Kernel:
         ops: Ops, inputs: Mapping[str, Array], _: Mapping[str, Scalar]
     ) -> dict[str, Array]:
         if encode:
-            return coded.encode(ops, {name: inputs[f"{name}.value"] for name in coded.states})
-        return {f"{name}.value": value for name, value in coded.decode(ops, inputs).items()}
+            return coded.encode(ops, {name: inputs[f"{name}_value"] for name in coded.states})
+        return {f"{name}_value": value for name, value in coded.decode(ops, inputs).items()}
 
     plain = Buffer(coded.dtype, access="read" if encode else "write")
-    buffers = {f"{name}.value": plain for name in coded.states}
+    buffers = {f"{name}_value": plain for name in coded.states}
     for name, buffer in coded.buffers.items():
         buffers[name] = Buffer(buffer.element, buffer.per, "write" if encode else "read")
     name = f"{'encoding' if encode else 'decoding'} {coded.format}"
@@ -109,14 +109,14 @@ def read(site: Site, record: Record, start: int, stop: int) -> dict[str, Array]:
             for name in coded.states
         }
     first = start // coded.block * coded.block
-    arrays = {f"{name}.value": site.zeros(stop - first, coded.dtype) for name in coded.states}
+    arrays = {f"{name}_value": site.zeros(stop - first, coded.dtype) for name in coded.states}
     for name, buffer in coded.buffers.items():
         begin, end = buffer.length(first, coded.block), buffer.length(stop, coded.block)
         arrays[name] = record[name][begin:end] if end > begin else record[name]
     if coded.states:
         run_one(site, _codec_kernel(coded, False), arrays, stop - first)
     return {
-        name: arrays[f"{name}.value"][start - first :] if start > first else arrays[f"{name}.value"]
+        name: arrays[f"{name}_value"][start - first :] if start > first else arrays[f"{name}_value"]
         for name in coded.states
     }
 
@@ -153,7 +153,7 @@ def build(
                 parts[name].append(value[kept])
             continue
         piece = zero_arrays(site, format, states, stop - start)
-        piece |= {f"{name}.value": value for name, value in values.items()}
+        piece |= {f"{name}_value": value for name, value in values.items()}
         run_one(site, _codec_kernel(coded, True), piece, stop - start)
         for name, buffer in coded.buffers.items():
             if site.writable(arrays[name]):
@@ -180,6 +180,6 @@ def decoded(record: Record, backend: str | None = None) -> dict[str, Array]:
     site = site_of_record(record, backend)
     if site is None:
         return {}
-    with entered([site]):
+    with site.entered():
         values = read(site, record, 0, size_of_record(record))
         return {name: site.xp.reshape(x, tuple(record["shape"])) for name, x in values.items()}

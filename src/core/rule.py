@@ -19,7 +19,7 @@ Term = Callable[[Namespace, Array, Array, Moments, Hyper], Array]
 _NEVER_NEGATIVE = {"lr", "eps", "weight_decay", "momentum", "alpha", "lr_decay"}
 _RESERVED = {
     "step", "state", "min_size", "max_grad_norm", "nonfinite", "backend", "seed", "params",
-    "norms", "matrix", "rule", "tick", "maximize",
+    "norms", "matrix", "rule", "version", "factor", "maximize",
 }  # fmt: skip
 _RESERVED_STATES = {"step", "format", "shape", "states", "key", "home", "indices", "param", "grad"}
 
@@ -64,7 +64,9 @@ class Rule:
 
     def __post_init__(self) -> None:
         if taken := sorted(_RESERVED & self.defaults.keys()):
-            raise ValueError(f"rule {self.name!r}: the hyperparameter name {taken[0]!r} is reserved")
+            raise ValueError(
+                f"rule {self.name!r}: the hyperparameter name {taken[0]!r} is reserved"
+            )
         settle(self, hyperparameters(self))
 
 

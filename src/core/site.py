@@ -49,7 +49,7 @@ def float_dtype(array: Array, what: str) -> str:
 def entered(sites: Iterable["Site"]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for site in dict.fromkeys(sites):
-            stack.enter_context(site.backend.context(site.id))
+            stack.enter_context(site.entered())
         yield
 
 
@@ -69,6 +69,9 @@ class Site:
 
     def __str__(self) -> str:
         return f"{self.backend.name} {self.id}"
+
+    def entered(self) -> contextlib.AbstractContextManager[Any]:
+        return self.backend.context(self.id)
 
     def ops(self) -> Ops:
         return Ops(self.xp, self.backend.bitcast)
@@ -105,7 +108,8 @@ class Site:
         return self.xp.zeros(shape, dtype=getattr(self.xp, dtype), device=self.device)
 
     def copy(self, array: Array) -> Array:
-        return self.xp.astype(array, array.dtype, copy=True)
+        with self.entered():
+            return self.xp.astype(array, array.dtype, copy=True)
 
     def holds(self, array: Array) -> bool:
         return self.backend.accepts(array) and self.backend.device_of(array) == self.id

@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from .arrays import Array
 from .errors import CheckpointError
-from .records import HEADER, Record, converted, size_of_record
+from .formats import Sparse
+from .records import Record, arrays_of, converted, site_of_record
 from .rule import Rule, checked, hyperparameters
-from .site import Site, entered, site_of
+from .site import Site, entered
 from .validation import is_count
-from .work import Storage
 
 VERSION = 1
 
@@ -49,7 +48,9 @@ def check_rule(rule: Rule, name: object) -> None:
 def check_outline(state: object) -> None:
     """Check all of a snapshot that needs no rule, apart from its records."""
     if not isinstance(state, Mapping):
-        raise CheckpointError(f"not a slimstep checkpoint: it is {type(state).__name__}, not a dict")
+        raise CheckpointError(
+            f"not a slimstep checkpoint: it is {type(state).__name__}, not a dict"
+        )
     check_version(state.get("version"))
     parameters = state.get("parameters")
     valid = {
@@ -72,28 +73,19 @@ def stored_hyperparameters(rule: Rule, values: Mapping[str, Any]) -> dict[str, A
 
 
 def restored(
-    name: str,
-    record: Record,
-    site: Site | None,
-    storage: Storage,
-    param: Array | None = None,
-    shared: bool = True,
+    record: Record, site: Site | None, format: str | Sparse | None, shared: bool = True
 ) -> Record:
-    """A checked record in the optimizer's format, with arrays of its own.
+    """A checked record with arrays of its own: on `site` and in `format`, where those are known.
 
-    A format that a function chooses has to wait for the first step if there is no `param` yet.
     `shared` says that someone else holds the record's arrays.
     """
-    arrays = {part: value for part, value in record.items() if part not in HEADER}
-    site = site or next(map(site_of, arrays.values()), None)
-    result = exported(record)
+    site, result = site or site_of_record(record), exported(record)
     if site is None:
         return result
-    if param is not None or not callable(storage.state):
-        format = storage.format(name, param, size_of_record(record), record["format"] == "fp64")
+    if format is not None:
         result = converted(site, result, format, record["states"])
-    with entered([site]):
-        for part, array in arrays.items():
+    with site.entered():
+        for part, array in arrays_of(record).items():
             if shared and result.get(part) is array:
                 result[part] = site.copy(array)
     return result

@@ -45,7 +45,9 @@ def step_sparse(
         zeros = xp.zeros((count,), dtype=entries.values.dtype, device=site.device)
         return look_up(xp, entries, active, zeros)
 
-    arrays = {name: spread(Entries(record["indices"], record[name])) for name in spec.encoding.states}
+    arrays = {
+        name: spread(Entries(record["indices"], record[name])) for name in spec.encoding.states
+    }
     arrays |= {"param": xp.take(read_run(xp, param, 0, size), active), "grad": spread(given)}
     totals = run_one(site, step_kernel(spec), arrays, count, scalars, record["key"])
     whole = {"param": param}

@@ -30,7 +30,9 @@ class Bundle(NamedTuple):
         addresses = {"x": self.addresses} if self.addresses else {}
         return Batch(self.sizes, {"x": self.arrays, **others}, [scalars], zeros, zeros, addresses)
 
-    def run(self, kernel: Kernel, scalars: Mapping[str, Scalar], **others: list[Array]) -> Totals | None:
+    def run(
+        self, kernel: Kernel, scalars: Mapping[str, Scalar], **others: list[Array]
+    ) -> Totals | None:
         return run(self.site, kernel, self.batch(scalars, **others), self.direct)
 
     def stored_values(self) -> "Bundle":

@@ -50,7 +50,9 @@ def check_header(name: str, record: object) -> None:
         raise CheckpointError(f"the state of {name!r}: {error}") from None
 
 
-def check_forms(name: str, record: Record, forms: Mapping[str, tuple[tuple[int, ...], str]]) -> None:
+def check_forms(
+    name: str, record: Record, forms: Mapping[str, tuple[tuple[int, ...], str]]
+) -> None:
     """Check arrays, given by shape and dtype, against what the record's header implies."""
     entries = math.prod(forms["indices"][0]) if "indices" in forms else 0
     wanted = expected_arrays(record["format"], record["states"], size_of_record(record), entries)
@@ -93,7 +95,7 @@ def check_values(name: str, record: Record) -> None:
             if state.kind != "average":
                 require(values[part] >= 0, f"a negative value in {part!r}")
 
-    with entered([site]):
+    with site.entered():
         if record["format"] != SPARSE:
             for start, stop in pieces(size, 1 << 20):
                 check(read(site, record, start, stop))

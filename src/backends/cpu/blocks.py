@@ -71,7 +71,9 @@ class Blocks:
         nodes += self._reductions(stage)
         used = [arg for node in nodes for arg in node.args]
         used += [node for node, at in self.stores.values() if at == stage]
-        return used + [n for n in (*self.totals.values(), *self.program.assumed) if self.stages[n] == stage]
+        return used + [
+            n for n in (*self.totals.values(), *self.program.assumed) if self.stages[n] == stage
+        ]
 
     def _reductions(self, stage: int) -> list[Node]:
         return [n for n in self.program.nodes if n.op in REDUCTIONS and self.stages[n] == stage + 1]
@@ -83,10 +85,16 @@ class Blocks:
         uses = [self._used_in(stage) for stage in range(last + 1)]
         for stage, used in enumerate(uses):
             for node in used:
-                if node.level == Level.LANE and self.stages[node] < stage and node not in self.carried:
+                if (
+                    node.level == Level.LANE
+                    and self.stages[node] < stage
+                    and node not in self.carried
+                ):
                     element = "i8" if node.dtype == "bool" else TYPES[node.dtype]
                     self.carried[node] = f.allocate(element, self.count * self.kernel.block)
-        sums = {i: f.variable(constant(0, TYPES[n.dtype], TOTAL_LANES)) for i, n in self.totals.items()}
+        sums = {
+            i: f.variable(constant(0, TYPES[n.dtype], TOTAL_LANES)) for i, n in self.totals.items()
+        }
         probes = {
             node: f.variable(constant(0, TYPES[node.dtype], self.context.register))
             for node in self.program.assumed
@@ -99,14 +107,24 @@ class Blocks:
             if stage + 1 == self.commit:
                 for probe in probes.values():  # A sum that met a NaN or an infinity stays one.
                     x = probe.get()
-                    finite = f.binary("fcmp oeq", f.binary("fsub", x, x), constant(0, x.element, x.width))
-                    f.unless(f.call(f"llvm.vector.reduce.and.{finite.suffix}", [finite], "i1"), otherwise)
+                    finite = f.binary(
+                        "fcmp oeq", f.binary("fsub", x, x), constant(0, x.element, x.width)
+                    )
+                    f.unless(
+                        f.call(f"llvm.vector.reduce.and.{finite.suffix}", [finite], "i1"), otherwise
+                    )
         for name, node in self.program.stores.items():
             if name not in self.stores:
                 f.store(self.pointers[name], self._block_operand(node))
         for index, variable in sums.items():
             x, total = variable.get(), self.context.totals[index]
-            total.set(f.binary("fadd", total.get(), x if x.element == "double" else f.cast("fpext", x, "double")))
+            total.set(
+                f.binary(
+                    "fadd",
+                    total.get(),
+                    x if x.element == "double" else f.cast("fpext", x, "double"),
+                )
+            )
 
     def _block_operand(self, node: Node) -> Value:
         if node.level == Level.UNIFORM:
@@ -137,7 +155,9 @@ class Blocks:
     ) -> None:
         f, width, register = self.f, self.context.width, self.context.register
         results = {node: f.allocate("i32", self.count) for node in self._reductions(stage)}
-        values = {n: f.splat(self.context.uniforms[n], width) for n in used if n.level == Level.UNIFORM}
+        values = {
+            n: f.splat(self.context.uniforms[n], width) for n in used if n.level == Level.UNIFORM
+        }
         spilled = {
             node: f.variable(self.per_block[node]).pointer
             for node in [*used, *([self.window] if self.window is not None else [])]
@@ -166,11 +186,18 @@ class Blocks:
                 self._elements(stage, used, index, values)
                 for node, extreme in extremes.items():
                     pick = functools.partial(f.intrinsic, f"s{node.op[-3:]}")
-                    extreme.set(pick(functools.reduce(pick, f.split(values[node.args[0]], register)), extreme.get()))
+                    extreme.set(
+                        pick(
+                            functools.reduce(pick, f.split(values[node.args[0]], register)),
+                            extreme.get(),
+                        )
+                    )
                 for node, probe in probes.items():
                     if self.stages[node] == stage:
                         add = functools.partial(f.binary, "fadd")
-                        probe.set(add(functools.reduce(add, f.split(values[node], register)), probe.get()))
+                        probe.set(
+                            add(functools.reduce(add, f.split(values[node], register)), probe.get())
+                        )
                 for number, node in self.totals.items():
                     if self.stages[node] == stage:
                         for part in f.split(values[node], TOTAL_LANES):
@@ -181,7 +208,9 @@ class Blocks:
                 f.store(f.at(results[node], "i32", block), result)
         self.per_block |= {node: f.load(at, "i32", self.count) for node, at in results.items()}
 
-    def _elements(self, stage: int, used: list[Node], index: Value, values: dict[Node, Value]) -> None:
+    def _elements(
+        self, stage: int, used: list[Node], index: Value, values: dict[Node, Value]
+    ) -> None:
         """One iteration: compute the stage's values, and store those that are due."""
         f, width, buffers = self.f, self.context.width, self.kernel.buffers
 
@@ -190,9 +219,13 @@ class Blocks:
             return f.at(self.carried[node], element, index), element
 
         def element_of(name: str) -> tuple[Value, str]:
-            return storage.address(f, self.pointers[name], buffers[name], index), buffers[name].element
+            return storage.address(f, self.pointers[name], buffers[name], index), buffers[
+                name
+            ].element
 
-        for node in dict.fromkeys(n for n in used if n.level == Level.LANE and self.stages[n] < stage):
+        for node in dict.fromkeys(
+            n for n in used if n.level == Level.LANE and self.stages[n] < stage
+        ):
             x = f.load(*carried(node), width)
             values[node] = f.binary("icmp ne", x, 0) if node.dtype == "bool" else x
         for node in self.program.nodes:

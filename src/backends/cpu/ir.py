@@ -79,7 +79,9 @@ class Function:
     def select(self, condition: Value, yes: Value, no: Value) -> Value:
         return self.let(f"select {condition}, {yes}, {no}", yes.element, yes.width)
 
-    def call(self, name: str, args: Sequence[Value], element: str = "void", width: int = 0) -> Value:
+    def call(
+        self, name: str, args: Sequence[Value], element: str = "void", width: int = 0
+    ) -> Value:
         result = vector(element, width)
         self.declarations.add(f"declare {result} @{name}({', '.join(a.type for a in args)})")
         instruction = f"call {result} @{name}({', '.join(map(str, args))})"
@@ -180,7 +182,9 @@ class Function:
         if op in ("min", "max"):
             if not real:
                 return self.intrinsic(f"s{op}", *args)
-            return self.select(self.binary(f"fcmp o{'gt' if op == 'min' else 'lt'}", *args), args[1], x)
+            return self.select(
+                self.binary(f"fcmp o{'gt' if op == 'min' else 'lt'}", *args), args[1], x
+            )
         if op in ("neg", "abs") and not real:
             negated = self.binary("sub", constant(0, element, x.width), x)
             return negated if op == "neg" else self.intrinsic("smax", x, negated)
@@ -194,7 +198,9 @@ class Function:
             name = f"llvm.lrint.{x._replace(element='i32').suffix}.{x.suffix}"
             return self.call(name, args, element, x.width)
         if op == "convert":
-            return self.cast({"i32": "sitofp", "float": "fpext", "double": "fptrunc"}[x.element], x, element)
+            return self.cast(
+                {"i32": "sitofp", "float": "fpext", "double": "fptrunc"}[x.element], x, element
+            )
         return self.intrinsic({"abs": "fabs", "sqrt": "sqrt", "fma": "fmuladd"}[op], *args)
 
 

@@ -19,8 +19,7 @@ from .threads import share
 
 #: Less work than this does not repay waking another thread.
 _ELEMENTS_PER_THREAD = 1 << 17
-_POINTER = ctypes.c_void_p
-_SIGNATURE = ctypes.CFUNCTYPE(None, _POINTER, ctypes.c_int64, _POINTER, _POINTER, _POINTER)
+_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
 def _optimised(text: str, target: Target) -> tuple[Any, Any]:
@@ -67,7 +66,13 @@ def _compiled(kernel: Kernel, target: Target) -> _Compiled:
     return _Compiled(_SIGNATURE(engine.get_function_address("run")), scalars, engine)
 
 
-def launcher(kernel: Kernel, address: Callable[[Array], int], threads: Callable[[], int]) -> Launcher:
+def launcher(
+    kernel: Kernel,
+    address: Callable[[Array], int],
+    threads: Callable[[], int],
+    openmp: bool = False,
+) -> Launcher:
+    """With `openmp`, the threads are the OpenMP runtime's, if the process has one."""
     compiled = _compiled(kernel, host_target())
 
     def launch(batch: Batch) -> Totals | None:
@@ -75,12 +80,15 @@ def launcher(kernel: Kernel, address: Callable[[Array], int], threads: Callable[
         scalars = pack_scalars(kernel, batch, compiled.scalars)
         totals = np.empty((table[END_CHUNK, -1], len(kernel.totals)))
         counter = np.zeros(1, np.int64)
-
-        def work() -> None:  # It refers to the batch, which so outlives an interrupted caller.
-            pointers = (array.ctypes.data for array in (scalars, totals, counter))
-            compiled.function(table.ctypes.data, len(batch.sizes), *pointers)
-
-        share(work, min(threads(), 1 + int(table[SIZE].sum()) // _ELEMENTS_PER_THREAD))
+        words = [
+            table.ctypes.data,
+            len(batch.sizes),
+            *(x.ctypes.data for x in (scalars, totals, counter)),
+        ]
+        arguments = (ctypes.c_int64 * len(words))(*words)
+        arguments.owners = batch, table, scalars, totals, counter  # type: ignore[attr-defined]
+        useful = 1 + int(table[SIZE].sum()) // _ELEMENTS_PER_THREAD
+        share(compiled.function, arguments, threads(), useful, openmp)
         return Totals(totals, table[END_CHUNK].tolist()) if kernel.totals else None
 
     return launch

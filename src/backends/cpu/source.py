@@ -5,14 +5,11 @@ Whole blocks first run an optimistic program, which has no masks. A partial bloc
 turns out to hold a non-finite value, is copied aside and run through the general program.
 """
 
-from typing import NamedTuple
-
 from ...core.kernel import Kernel
 from ...core.rounding import WINDOWS
 from ..fusion import table
 from ..fusion.graph import Graph, Level, Node
-from ..fusion.host import Host
-from ..fusion.trace import Program, needed_for, trace
+from ..fusion.trace import Program, Source, needed_for, trace
 from . import storage
 from .blocks import TOTAL_LANES, Blocks, Context
 from .ir import TYPES, Function, Value, constant, i64
@@ -27,14 +24,8 @@ GROUP = 1024
 #: moments that have decayed that far slow a step several times over on some CPUs.
 _FLUSH = 0x8040
 
-_ARGUMENTS = [Value("%table", "ptr"), Value("%tensors", "i64")] + [
-    Value(name, "ptr") for name in ("%scalars", "%totals", "%counter")
-]
-
-
-class Source(NamedTuple):
-    text: str
-    scalars: list[Host]
+#: The function takes one pointer, to these as 64-bit words, as a thread's entry point does.
+ARGUMENTS = {"table": "ptr", "tensors": "i64", "scalars": "ptr", "totals": "ptr", "counter": "ptr"}
 
 
 def source(kernel: Kernel, target: Target) -> Source:
@@ -45,9 +36,9 @@ def source(kernel: Kernel, target: Target) -> Source:
         len(graph.scalars), flush=kernel.flush and target.is_x86
     )
     lines = [
-        f"; {kernel.name}",
+        f"; {kernel.name!r}",
         f'target triple = "{target.triple}"',
-        f"define void @run({', '.join(map(str, _ARGUMENTS))}) #0 {{",
+        "define void @run(ptr %arguments) #0 {",
         *f.allocations,
         *f.lines,
         "}",
@@ -62,13 +53,19 @@ class _Driver:
         self.context, self.f, self.kernel = context, context.f, context.kernel
         self.general, self.optimistic = general, optimistic
         self.nodes = needed_for([*general.nodes, *optimistic.nodes])
+        self.arguments = [
+            self.f.load(self.f.at(Value("%arguments", "ptr"), "i64", i64(index)), element)
+            for index, element in enumerate(ARGUMENTS.values())
+        ]
 
     def _cell(self, row: int, tensor: Value, element: str = "i64") -> Value:
-        f, (cells, tensors, *_) = self.f, _ARGUMENTS
-        return f.load(f.at(cells, "i64", f.binary("add", f.binary("mul", tensors, row), tensor)), element)
+        f, (cells, tensors, *_) = self.f, self.arguments
+        return f.load(
+            f.at(cells, "i64", f.binary("add", f.binary("mul", tensors, row), tensor)), element
+        )
 
     def emit(self, scalar_count: int, flush: bool) -> None:
-        f, (_, tensors, scalars, totals, counter) = self.f, _ARGUMENTS
+        f, (_, tensors, scalars, totals, counter) = self.f, self.arguments
         if flush:
             saved, changed = f.allocate("i32", 1), f.allocate("i32", 1)
             f.call("llvm.x86.sse.stmxcsr", [saved])
@@ -95,12 +92,16 @@ class _Driver:
         with f.when(f.binary("icmp ne", row, tabulated.get())):
             tabulated.set(row)
             self._tables()
-        self.context.totals = [f.variable(constant(0, "double", TOTAL_LANES)) for _ in self.kernel.totals]
+        self.context.totals = [
+            f.variable(constant(0, "double", TOTAL_LANES)) for _ in self.kernel.totals
+        ]
         self._chunk(tensor, start, f.intrinsic("smin", f.binary("add", start, CHUNK), size))
         first_total = f.binary("mul", chunk, len(self.kernel.totals))
         for number, variable in enumerate(self.context.totals):
             x = variable.get()
-            total = f.call(f"llvm.vector.reduce.fadd.{x.suffix}", [constant(0, "double"), x], "double")
+            total = f.call(
+                f"llvm.vector.reduce.fadd.{x.suffix}", [constant(0, "double"), x], "double"
+            )
             f.store(f.at(totals, "double", f.binary("add", first_total, number)), total)
         f.jump(next_chunk)
 
@@ -146,7 +147,8 @@ class _Driver:
     def _chunk(self, tensor: Value, start: Value, stop: Value) -> None:
         f, kernel = self.f, self.kernel
         bases = {
-            name: self._cell(row, tensor, "ptr") for row, name in enumerate(kernel.buffers, table.ADDRESSES)
+            name: self._cell(row, tensor, "ptr")
+            for row, name in enumerate(kernel.buffers, table.ADDRESSES)
         }
         first_key, cursor = self._cell(table.KEY, tensor), f.variable(start)
         top = f.label()

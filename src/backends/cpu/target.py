@@ -9,7 +9,10 @@ import llvmlite.binding as llvm
 from ...core.errors import Unavailable
 
 #: What SLIMSTEP_CPU may limit an x86 build to, with the features that the host must have.
-_LIMITS = {"avx2": ("x86-64-v3", ("avx2", "fma", "f16c", "bmi2")), "sse4": ("x86-64-v2", ("sse4.2",))}
+_LIMITS = {
+    "avx2": ("x86-64-v3", ("avx2", "fma", "f16c", "bmi2")),
+    "sse4": ("x86-64-v2", ("sse4.2",)),
+}
 
 
 class Target(NamedTuple):
@@ -31,7 +34,8 @@ class Target(NamedTuple):
 
     @property
     def width(self) -> int:
-        return 32 if self.register > 4 else 16
+        """Lanes per iteration: enough independent work to hide latency, without spilling."""
+        return 32 if self.register == 16 else 16
 
 
 @functools.cache

@@ -33,7 +33,13 @@ class Node:
     __array_ufunc__ = None  # NumPy's scalars then defer to our operators.
 
     def __init__(
-        self, graph: "Graph", op: str, args: tuple["Node", ...], dtype: str, level: Level, detail: Any
+        self,
+        graph: "Graph",
+        op: str,
+        args: tuple["Node", ...],
+        dtype: str,
+        level: Level,
+        detail: Any,
     ) -> None:
         self.graph, self.op, self.args = graph, op, args
         self.dtype, self.level, self.detail = dtype, level, detail
@@ -97,7 +103,12 @@ class Graph:
         self.scalars: dict[Any, Host] = {}
 
     def node(
-        self, op: str, args: Iterable[Node], dtype: str, level: Level | None = None, detail: Any = None
+        self,
+        op: str,
+        args: Iterable[Node],
+        dtype: str,
+        level: Level | None = None,
+        detail: Any = None,
     ) -> Node:
         args = tuple(args)
         if level is None:
@@ -139,7 +150,20 @@ class Graph:
             raise Unavailable("it does arithmetic on a comparison; convert with xp.astype")
         if op in ("add", "sub") and args[0].is_float and (fused := self._fused(op, *args)):
             return fused[0]
+        if op == "mul" and args[0].is_float and (folded := self._folded(*args)):
+            return folded[0]
         return self.node(op, args, "bool" if op in COMPARISONS else args[0].dtype)
+
+    def _folded(self, left: Node, right: Node) -> list[Node]:
+        """A scalar times a product, multiplied into a per-block factor of it if there is one."""
+        scalar, product = sorted((left, right), key=lambda node: node.level)
+        if scalar.op == "scalar" and product.level == Level.BLOCK:
+            return [self.node("mul", (scalar, product), scalar.dtype)]
+        if scalar.op == "scalar" and product.op == "mul":
+            for factor, other in (product.args, product.args[::-1]):
+                if inner := self._folded(scalar, factor) if factor.level > scalar.level else []:
+                    return [self.node("mul", (*inner, other), scalar.dtype)]
+        return []
 
     def _fused(self, op: str, left: Node, right: Node) -> list[Node]:
         """A multiply-add, formed here so that every device forms the same ones."""

@@ -18,13 +18,18 @@ def scalar_dtype(kernel: Kernel) -> str:
     return "float64" if doubles else "float32"
 
 
-def pack_tensors(kernel: Kernel, batch: Batch, chunk: int, address: Callable[[Array], int]) -> Any:
-    """An int64 array with a column per tensor. Work is dealt out in chunks of `chunk` elements."""
+def pack_tensors(
+    kernel: Kernel, batch: Batch, chunk: int, address: Callable[[Array], int], reuse: bool = True
+) -> Any:
+    """An int64 array with a column per tensor. Work is dealt out in chunks of `chunk` elements.
+
+    With `reuse`, addresses that the batch already has are not looked up again.
+    """
     table = np.empty((ADDRESSES + len(kernel.buffers), len(batch.sizes)), np.int64)
     table[SIZE], table[KEY], table[SCALARS] = batch.sizes, batch.keys, batch.rows
     np.cumsum((table[SIZE] + chunk - 1) // chunk, out=table[END_CHUNK])
     for row, name in enumerate(kernel.buffers, ADDRESSES):
-        table[row] = batch.addresses.get(name) or list(map(address, batch.arrays[name]))
+        table[row] = (reuse and batch.addresses.get(name)) or list(map(address, batch.arrays[name]))
     return table
 
 

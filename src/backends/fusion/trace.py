@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...core.errors import Unavailable
 from ...core.kernel import Buffer, Kernel
@@ -162,8 +162,17 @@ class Program:
         """For each node, how many block reductions have to finish before it can be computed."""
         stages: dict[Node, int] = {}
         for node in self.nodes:
-            stages[node] = max((stages[arg] for arg in node.args), default=0) + (node.op in REDUCTIONS)
+            stages[node] = max((stages[arg] for arg in node.args), default=0) + (
+                node.op in REDUCTIONS
+            )
         return stages
+
+
+class Source(NamedTuple):
+    """A printed kernel, and the expressions whose values each call passes to it."""
+
+    text: str
+    scalars: list[Host]
 
 
 def trace(kernel: Kernel, graph: Graph, optimistic: bool = False) -> Program:
@@ -171,7 +180,11 @@ def trace(kernel: Kernel, graph: Graph, optimistic: bool = False) -> Program:
     ops = _Tracer(graph, optimistic)
     inputs = {
         name: graph.node(
-            "load", (), computed_dtype(buffer), Level.BLOCK if buffer.per == "block" else Level.LANE, name
+            "load",
+            (),
+            computed_dtype(buffer),
+            Level.BLOCK if buffer.per == "block" else Level.LANE,
+            name,
         )
         for name, buffer in kernel.buffers.items()
         if buffer.access != "write"
@@ -181,7 +194,10 @@ def trace(kernel: Kernel, graph: Graph, optimistic: bool = False) -> Program:
     except (AttributeError, TypeError) as error:  # If it is a bug, the portable path raises it.
         raise Unavailable(f"it cannot be traced: {error}") from error
     stores = {
-        name: graph.lift(results[name], computed_dtype(kernel.buffers[name])) for name in kernel.written
+        name: graph.lift(results[name], computed_dtype(kernel.buffers[name]))
+        for name in kernel.written
     }
     totals = [graph.lift(results[name], "float32") for name in kernel.totals]
-    return Program(needed_for([*stores.values(), *totals, *ops.assumed]), stores, totals, ops.assumed)
+    return Program(
+        needed_for([*stores.values(), *totals, *ops.assumed]), stores, totals, ops.assumed
+    )

@@ -1,7 +1,7 @@
 """Adagrad (Duchi, Hazan and Singer, 2011), as torch.optim has it.
 
-    s ← s + g²
-    p ← p − lr / (1 + (t − 1) lr_decay) · g / (√s + eps)
+s ← s + g²
+p ← p − lr / (1 + (t − 1) lr_decay) · g / (√s + eps)
 """
 
 from ..arrays import Array, Namespace
@@ -10,7 +10,9 @@ from ..rule import Hyper, Moments, Rule, as_float
 from .adam import safe_eps
 
 
-def adagrad(xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper) -> tuple[Array, Moments]:
+def adagrad(
+    xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper
+) -> tuple[Array, Moments]:
     grad = grad + h.weight_decay * param
     total = state["sum"] + grad * grad
     # The initial value is not stored, so that untouched elements stay at zero and cost nothing.

@@ -32,16 +32,22 @@ def moments(xp: Namespace, grad: Array, state: Moments, h: Hyper) -> tuple[dict[
     return new, root / xp.sqrt(1 - beta2**h.step) + safe_eps(xp, h.eps)
 
 
-def descend(xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper) -> tuple[Array, Moments]:
+def descend(
+    xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper
+) -> tuple[Array, Moments]:
     new, denominator = moments(xp, grad, state, h)
     return param - h.lr / (1 - h.betas[0] ** h.step) * (new["m"] / denominator), new
 
 
-def adamw(xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper) -> tuple[Array, Moments]:
+def adamw(
+    xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper
+) -> tuple[Array, Moments]:
     return descend(xp, param * (1 - h.lr * h.weight_decay), grad, state, h)
 
 
-def adam(xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper) -> tuple[Array, Moments]:
+def adam(
+    xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper
+) -> tuple[Array, Moments]:
     return descend(xp, param, grad + h.weight_decay * param, state, h)
 
 

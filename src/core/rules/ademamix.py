@@ -23,7 +23,9 @@ def _warmed_up(xp: Namespace, h: Hyper) -> tuple[Scalar, Scalar]:
     return alpha, beta3
 
 
-def ademamix(xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper) -> tuple[Array, Moments]:
+def ademamix(
+    xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper
+) -> tuple[Array, Moments]:
     alpha, beta3 = _warmed_up(xp, h)
     new, denominator = moments(xp, grad, state, h)
     new["slow"] = state["slow"] + (1 - beta3) * (grad - state["slow"])

@@ -1,7 +1,7 @@
 """LAMB (You et al., 2020): Adam's update, scaled to the size of each tensor.
 
-    u = m̂ / (√v̂ + eps) + weight_decay · p
-    p ← p − lr · ‖p‖ / ‖u‖ · u
+u = m̂ / (√v̂ + eps) + weight_decay · p
+p ← p − lr · ‖p‖ / ‖u‖ · u
 """
 
 from ..arrays import Array, Namespace, Scalar
@@ -20,12 +20,16 @@ def trust_norms(update: Term) -> dict[str, Term]:
     return {"weights": lambda xp, param, grad, state, h: param, "update": update}
 
 
-def _direction(xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper) -> tuple[Array, Moments]:
+def _direction(
+    xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper
+) -> tuple[Array, Moments]:
     new, denominator = moments(xp, grad, state, h)
     return new["m"] / (1 - h.betas[0] ** h.step) / denominator + h.weight_decay * param, new
 
 
-def lamb(xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper) -> tuple[Array, Moments]:
+def lamb(
+    xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper
+) -> tuple[Array, Moments]:
     direction, new = _direction(xp, param, grad, state, h)
     return param - h.lr * trust_ratio(xp, h) * direction, new
 

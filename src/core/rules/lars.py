@@ -1,7 +1,7 @@
 """LARS (You, Gitman and Ginsburg, 2017): SGD on a gradient scaled to the size of each tensor.
 
-    u = g + weight_decay · p
-    g ← trust_coefficient · ‖p‖ / ‖u‖ · u
+u = g + weight_decay · p
+g ← trust_coefficient · ‖p‖ / ‖u‖ · u
 """
 
 from ..arrays import Array, Namespace
@@ -14,7 +14,9 @@ def _decayed(xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper)
     return grad + h.weight_decay * param
 
 
-def lars(xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper) -> tuple[Array, Moments]:
+def lars(
+    xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper
+) -> tuple[Array, Moments]:
     grad = trust_ratio(xp, h, h.trust_coefficient) * _decayed(xp, param, grad, state, h)
     return sgd.descend(xp, param, grad, state, h)
 

@@ -1,7 +1,7 @@
 """Lion (Chen et al., 2023).
 
-    p ← p (1 − lr · weight_decay) − lr · sign(β₁ m + (1 − β₁) g)
-    m ← β₂ m + (1 − β₂) g
+p ← p (1 − lr · weight_decay) − lr · sign(β₁ m + (1 − β₁) g)
+m ← β₂ m + (1 − β₂) g
 """
 
 from ..arrays import Array, Namespace
@@ -9,7 +9,9 @@ from ..formats import State
 from ..rule import Hyper, Moments, Rule
 
 
-def lion(xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper) -> tuple[Array, Moments]:
+def lion(
+    xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper
+) -> tuple[Array, Moments]:
     beta1, beta2 = h.betas
     direction = xp.sign(beta1 * state["m"] + (1 - beta1) * grad)
     m = beta2 * state["m"] + (1 - beta2) * grad

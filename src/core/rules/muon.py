@@ -40,7 +40,9 @@ def _orthogonalise(xp: Namespace, x: Array, h: Hyper) -> Array:
     return x * math.sqrt(max(1, rows / columns))
 
 
-def muon(xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper) -> tuple[Array, Moments]:
+def muon(
+    xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper
+) -> tuple[Array, Moments]:
     m = _average(grad, state["m"], h)
     return param * (1 - h.lr * h.weight_decay) - h.lr * h.matrix, {"m": m}
 

@@ -13,7 +13,9 @@ from ..rule import Hyper, Moments, Rule
 from .adam import safe_eps
 
 
-def rmsprop(xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper) -> tuple[Array, Moments]:
+def rmsprop(
+    xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper
+) -> tuple[Array, Moments]:
     grad = grad + h.weight_decay * param
     new = {}
     if h.centered:

@@ -1,8 +1,8 @@
 """Stochastic gradient descent with momentum, as torch.optim.SGD has it.
 
-    g ← g + weight_decay · p
-    m ← momentum · m + (1 − dampening) g        (m = g at the first step)
-    p ← p − lr · m                              (Nesterov: g + momentum · m in place of m)
+g ← g + weight_decay · p
+m ← momentum · m + (1 − dampening) g        (m = g at the first step)
+p ← p − lr · m                              (Nesterov: g + momentum · m in place of m)
 """
 
 from ..arrays import Array, Namespace
@@ -10,14 +10,18 @@ from ..formats import State
 from ..rule import Hyper, Moments, Rule
 
 
-def descend(xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper) -> tuple[Array, Moments]:
+def descend(
+    xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper
+) -> tuple[Array, Moments]:
     if "m" not in state:
         return param - h.lr * grad, {}
     m = h.momentum * state["m"] + xp.where(h.step == 1, 1.0, 1 - h.dampening) * grad
     return param - h.lr * (grad + h.momentum * m if h.nesterov else m), {"m": m}
 
 
-def sgd(xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper) -> tuple[Array, Moments]:
+def sgd(
+    xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper
+) -> tuple[Array, Moments]:
     return descend(xp, param, grad + h.weight_decay * param, state, h)
 
 

@@ -1,0 +1,114 @@
+"""Faults that only compressed state can have. The reference is AdamW in float64."""
+
+import numpy as np
+import pytest
+
+import slimstep as ss
+
+from slimstep.conformance import oracle
+from slimstep.conformance.subject import FORMATS, relative_error
+
+CODED = ("int8", "int4")
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_quiet_elements_move_beside_a_loud_one(subject, format):
+    grad = np.r_[1.0, np.full(255, 1e-6)]
+    optimizer, param = subject.optimizer(state=format, weight_decay=0.0), subject.put(np.zeros(256))
+    for _ in range(10):
+        before = subject.get(param)
+        param = optimizer.step(param, subject.put(grad))
+        assert np.max(before - subject.get(param)) < 1.5e-3
+    assert np.all(subject.get(param) < -2e-3)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("format", CODED)
+def test_zero_gradients_leave_weights_to_the_bit(subject, format, rng):
+    start = np.float32(rng.normal(size=256))
+    grads = rng.normal(size=(500, 256)) * (np.arange(256) % 3 > 0)
+    _, got = subject.train(start, grads, state=format, weight_decay=0.0)
+    np.testing.assert_array_equal(got[::3], start[::3])
+    assert np.all(got[1::3] != start[1::3])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("format", CODED)
+def test_a_weight_comes_to_rest_when_its_gradient_stops(subject, format, rng):
+    grads = rng.normal(size=(300, 256)) + 1
+    grads[50:, ::2] = 0
+    optimizer, got = subject.train(np.zeros(256), grads, state=format, weight_decay=0.0)
+    assert not subject.get(optimizer.moments()["m"])[::2].any()
+    wanted = oracle.trained(0, grads, weight_decay=0.0)
+    assert relative_error(got[::2], wanted[::2]) < {"int8": 0.02, "int4": 0.2}[format]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_second_moment_decays(subject, format, rng):
+    """A step changes it by less than half a level, so rounding to nearest would freeze it."""
+    first, steady = rng.uniform(0.5, 2, 1024), np.arange(1024) % 64 == 0
+    optimizer, _ = subject.train(np.zeros(1024), [first, *[steady] * 1000], state=format)
+    left = subject.get(optimizer.moments()["v"]) / (1e-3 * first**2)
+    assert np.mean(left[~steady]) == pytest.approx(0.999**1000, rel=0.1)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("format", CODED)
+def test_a_rare_row_follows_the_reference(subject, format, rng):
+    """The rows that share its blocks have constant gradients, a thousand times larger."""
+    rows, rare = 1000 if subject.fused else 20, np.zeros((620, 48))
+    rare[[50, 550]] = 1e-3 * rng.normal(size=(2, 48))
+    grads = (np.insert(rng.standard_normal((rows - 1, 48), "f"), 7, row, axis=0) for row in rare)
+    _, got = subject.train(np.zeros((rows, 48)), grads, state=format, weight_decay=0.0)
+    wanted = oracle.trained(0, rare, weight_decay=0.0)
+    assert relative_error(got[7], wanted) < {"int8": 0.05, "int4": 0.4}[format]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("format", CODED)
+def test_slow_sums_do_not_stall(subject, format, rng):
+    """Late in this run, a step adds far less than one level to either."""
+    grad = rng.uniform(0.5, 2, 1024)
+    for kind, name, wanted in (
+        (ss.Adagrad, "sum", 600 * grad**2),
+        (ss.AdEMAMix, "slow", (1 - 0.9999**600) * grad),
+    ):
+        optimizer, _ = subject.train(np.zeros(1024), [grad] * 600, kind=kind, state=format)
+        assert np.mean(subject.get(optimizer.moments()[name]) / wanted) == pytest.approx(
+            1, rel=0.05
+        )
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_extreme_gradients_poison_nothing(subject, format, rng):
+    grads = rng.choice([0, 1e-44, -1e-30, 1e-19, 1.0, -1.8e19], size=(5, 600))
+    optimizer, got = subject.train(np.ones(600), grads, state=format, eps=0.0)
+    assert np.abs(got - 1).max() < 0.1
+    assert all(np.isfinite(subject.get(x)).all() for x in optimizer.moments().values())
+
+
+SAMPLES = {
+    "odd": np.linspace(-1, 2, 301),
+    "trailing zeros": np.r_[1.0, -2.0, np.zeros(299)].reshape(7, 43),
+    "zeros": np.zeros(301),
+    "constant": np.full(301, -0.37),
+    "empty": np.zeros((0, 3)),
+    "scalar": np.array(2.5),
+}
+#: The largest error as a fraction of the largest value, and the bytes for 301 elements.
+STORAGE = {"fp16": (2**-11, 610), "bf16": (2**-8, 602), "int8": (0.02, 309), "int4": (0.17, 163)}
+
+
+@pytest.mark.parametrize("sample", SAMPLES)
+@pytest.mark.parametrize("format", [*STORAGE, ss.Sparse()], ids=str)
+def test_values_come_back(subject, format, sample):
+    x = np.float32(SAMPLES[sample])
+    stored = ss.LowPrecisionState.from_f32(subject.put(x), format, backend=subject.name)
+    back = stored.to_f32()
+    assert subject.backend.device_of(back) == subject.device
+    assert subject.get(back).shape == x.shape
+    error, size = STORAGE.get(format, (0, 8 * np.count_nonzero(x)))
+    assert np.all(np.abs(subject.get(back) - x) <= error * np.abs(x).max(initial=0))
+    assert not subject.get(back)[x == 0].any()
+    assert x.size != 301 or stored.memory_footprint() == size

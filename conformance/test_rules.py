@@ -1,0 +1,174 @@
+"""Every rule, in every format, on every weight dtype."""
+
+import types
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+import slimstep as ss
+from slimstep.core.ops import Ops
+from slimstep.core.rule import hyperparameters
+
+from slimstep.conformance import oracle
+from slimstep.conformance.subject import (
+    DTYPES,
+    FORMATS,
+    SPACING,
+    numpy_dtype,
+    relative_error,
+    rounded,
+)
+
+_STRONG = {"lr": 0.05, "weight_decay": 0.3}
+# Where decay is added to the gradient the two can cancel, and a tiny eps would magnify the rest.
+_COUPLED = {**_STRONG, "eps": 0.01}
+CASES = {
+    "adamw": (ss.AdamW, _STRONG),
+    "adam": (ss.Adam, _COUPLED),
+    "amsgrad": (ss.AdamW, {**_STRONG, "amsgrad": True, "maximize": True, "betas": (0.8, 0.5)}),
+    "sgd": (ss.SGD, {**_STRONG, "momentum": 0.9, "dampening": 0.2}),
+    "nesterov": (ss.SGD, {**_STRONG, "momentum": 0.9, "nesterov": True}),
+    "rmsprop": (ss.RMSprop, _COUPLED),
+    "centered": (ss.RMSprop, {**_COUPLED, "momentum": 0.5, "centered": True, "alpha": 0.8}),
+    "adagrad": (ss.Adagrad, {**_STRONG, "lr_decay": 0.1, "initial_accumulator_value": 0.01}),
+    "lion": (ss.Lion, _STRONG),
+    "ademamix": (ss.AdEMAMix, {**_STRONG, "betas": (0.9, 0.999, 0.99), "t_alpha": 2, "t_beta3": 5}),
+    "lamb": (ss.LAMB, _STRONG),
+    "lars": (ss.LARS, {**_STRONG, "trust_coefficient": 0.5}),
+    "muon": (ss.Muon, _STRONG),
+}
+#: More than one GPU chunk with a ragged tail, and less than one block.
+SHAPES = {"wide": (37, 117), "tiny": (3, 5)}
+STEPS = 3
+#: The relative error that one rounding may leave in any 64 neighbouring elements of a state, or
+#: of its root if it is a magnitude: a whole level of the format at its coarsest.
+ROUNDING = {"fp32": 1e-5, "sparse": 1e-5, "fp16": 1e-3, "bf16": 8e-3, "int8": 0.06, "int4": 0.75}
+
+
+class Cell(NamedTuple):
+    case: str
+    kind: type
+    options: dict
+    format: str
+    dtype: str
+
+    def __str__(self):
+        return f"{self.case}-{self.format}-{self.dtype}"
+
+
+def cells(rule, quick):
+    cases = CASES
+    if rule:
+        cases = {rule.name: (type("Custom", (ss.Optimizer,), {"rule": rule}), {})}
+    return [
+        Cell(case, kind, options, format, dtype)
+        for row, (case, (kind, options)) in enumerate(cases.items())
+        for column, format in enumerate([*FORMATS, "sparse"])
+        if format != "sparse" or not (kind.rule.norms or kind.rule.matrix)
+        for dtype in ([DTYPES[(row + column) % len(DTYPES)]] if quick else DTYPES)
+    ]
+
+
+def reference(optimizer, p, g, state, t):
+    """The oracle's step; for a user's rule, the rule's own function in float64."""
+    rule = optimizer.rule
+    h = {name: getattr(optimizer, name) for name in hyperparameters(rule)}
+    if rule.update.__module__.startswith("slimstep.core"):
+        return oracle.step(rule.name, p, g, state, t, h)
+    xp, h = Ops(np), types.SimpleNamespace(**h, step=t)
+    h.norms = {name: np.linalg.norm(term(xp, p, g, state, h)) for name, term in rule.norms.items()}
+    if rule.matrix:
+        h.matrix = rule.matrix[1](xp, rule.matrix[0](xp, p, g, state, h), h)
+    return rule.update(xp, p, g, state, h)
+
+
+def worst_window(got, wanted):
+    """The largest relative error in a window of about 64 elements, so that none can hide."""
+    windows = (np.array_split(np.ravel(x), max(1, x.size // 64)) for x in (got, wanted))
+    return max(map(relative_error, *windows))
+
+
+def test_step(subject, cell, rng):
+    """Each step, from the state that the optimizer reports, is the oracle's and the portable one."""
+    subject.need(cell.dtype)
+    options = {**cell.options, "state": ss.Sparse() if cell.format == "sparse" else cell.format}
+    optimizer = subject.optimizer(cell.kind, **options)
+    portable = cell.kind(**options, backend="portable", min_size=0)
+    params = {
+        name: subject.put(rng.normal(size=shape), cell.dtype) for name, shape in SHAPES.items()
+    }
+    # Arithmetic is in float32 but for float64 weights; Muon's matrix products add to its error.
+    slack = 1e-11 if cell.dtype == "float64" else 1e-3 if cell.kind.rule.matrix else 2e-5
+
+    def moments(of, name, get=subject.get):
+        return {part: get(x) for part, x in of.moments(name).items()}
+
+    for t in range(1, STEPS + 1):
+        grads = {
+            name: rounded(rng.normal(size=shape), cell.dtype) for name, shape in SHAPES.items()
+        }
+        before = {name: subject.get(param) for name, param in params.items()}
+        old = {name: moments(optimizer, name) for name in SHAPES if t > 1}
+        portable.load_state_dict(optimizer.state_dict())
+        params = optimizer.step(
+            params, {name: subject.put(g, cell.dtype) for name, g in grads.items()}
+        )
+        on_host = (
+            {name: x.astype(numpy_dtype(cell.dtype)) for name, x in d.items()}
+            for d in (before, grads)
+        )
+        twin = portable.step(*on_host)
+        assert optimizer.last_step.fused == subject.fused, "the step fell back to the portable path"
+        assert not portable.last_step.fused
+
+        for name in SHAPES:
+            got, state = subject.get(params[name]), moments(optimizer, name)
+            start = old.get(name) or {part: np.zeros_like(x) for part, x in state.items()}
+            wanted, wanted_state = reference(optimizer, before[name], grads[name], start, t)
+            change = np.abs(wanted - before[name])
+            allowed = slack * (change + change.mean()) + 1e-7 * (cell.dtype == "float16")
+            allowed += SPACING[cell.dtype] * np.maximum(np.abs(wanted), np.abs(before[name])) * 1.5
+            assert np.all(np.abs(got - wanted) <= allowed), f"{name} after step {t}"
+            for part, x in state.items():
+                scale = np.sqrt if np.all(wanted_state[part] >= 0) and np.all(x >= 0) else np.array
+                error = worst_window(scale(x), scale(wanted_state[part]))
+                assert error <= ROUNDING[cell.format], f"{part} of {name}"
+
+            # Both round with the same noise, so they differ only where a rounding was a near tie.
+            assert np.mean(np.abs(got - np.float64(twin[name])) > 0.5 * allowed) < 0.1
+            for part, x in moments(portable, name, np.float64).items():
+                assert np.mean(~np.isclose(state[part], x, rtol=1e-3, atol=1e-7)) < 0.1, (
+                    f"{part} of {name}"
+                )
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_decay_comes_before_the_update(subject, format):
+    _, got = subject.train(
+        np.full(300, 2.0), [np.ones(300)], lr=0.1, weight_decay=0.5, state=format
+    )
+    np.testing.assert_allclose(got, 2.0 * (1 - 0.1 * 0.5) - 0.1, rtol=1e-6)
+
+
+def test_a_skipped_parameter_has_its_own_bias_correction(subject, rng):
+    optimizer, grads = subject.optimizer(), rng.normal(size=(6, 300))
+    params = {"always": subject.put(np.zeros(300)), "half": subject.put(np.zeros(300))}
+    for t, grad in enumerate(grads):
+        given = {"always": subject.put(grad), "half": subject.put(grad) if t % 2 else None}
+        params = optimizer.step(params, given)
+    assert relative_error(subject.get(params["always"]), oracle.trained(0, grads)) < 1e-5
+    assert relative_error(subject.get(params["half"]), oracle.trained(0, grads[1::2])) < 1e-5
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_resumed_run_is_equal_to_the_bit(subject, format, rng, tmp_path):
+    grads = rng.normal(size=(4, 700))
+    _, wanted = subject.train(np.ones(700), grads, state=format)
+    first, halfway = subject.train(np.ones(700), grads[:2], state=format)
+    first.save(tmp_path / "state.safetensors")
+    second, param = subject.optimizer(state=format), subject.put(halfway)
+    second.load(tmp_path / "state.safetensors")
+    for grad in grads[2:]:
+        param = second.step(param, subject.put(grad))
+    np.testing.assert_array_equal(subject.get(param), wanted)

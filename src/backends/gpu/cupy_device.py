@@ -1,0 +1,54 @@
+"""The calls into CuPy that only a GPU can run. The arrays' device is current when they are made."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import cupy
+import cupyx
+import numpy as np
+
+from ...core.arrays import Array
+from ...core.backend import DeviceId
+from ...core.errors import Unavailable
+from ...core.kernel import Kernel, Launcher
+from . import launch
+from .source import NAME, THREADS
+
+
+def _compile(text: str) -> launch.Start:
+    if cupy.cuda.runtime.is_hip:
+        raise Unavailable("there are no fused kernels for ROCm")
+    raw = cupy.RawKernel(text, NAME)
+    try:
+        raw.compile()
+    except (cupy.cuda.compiler.CompileException, RuntimeError) as error:
+        raise Unavailable(f"CuPy could not compile it: {error}") from error
+
+    def start(groups: int, arguments: Sequence[Any]) -> None:  # On the current stream.
+        raw(
+            (groups,),
+            (THREADS,),
+            tuple(np.int64(x) if isinstance(x, int) else x for x in arguments),
+        )
+
+    return start
+
+
+def launcher(kernel: Kernel, device: DeviceId) -> Launcher:
+    runtime = launch.Runtime(
+        dialect="cuda",
+        compile=_compile,
+        address=lambda array: array.data.ptr,
+        upload=cupy.asarray,  # Staged through pinned memory, without waiting.
+        download=cupy.asnumpy,
+        empty=cupy.empty,
+    )
+    with cupy.cuda.Device(device.number):
+        return launch.launcher(kernel, runtime)
+
+
+def watch(scalar: Array) -> Callable[[], float | None]:
+    with scalar.device:
+        copy = scalar.get(out=cupyx.empty_pinned((), scalar.dtype), blocking=False)
+        copied = cupy.cuda.get_current_stream().record()
+    return lambda: float(copy) if copied.done else None

@@ -1,0 +1,113 @@
+"""Try a GPU kernel on a little made-up data before it is trusted with a user's."""
+
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import array_api_compat.numpy as xp
+import numpy as np
+
+from ...core import portable
+from ...core.arrays import Array
+from ...core.errors import Unavailable
+from ...core.kernel import Batch, Buffer, Kernel, Launcher
+from ...core.ops import Ops
+from ..host import reinterpret
+from .source import CHUNK
+
+#: Each tensor's size and its offset in a larger array: two chunks and a tail; a misaligned sliver.
+_TENSORS = ((CHUNK + 261, 8), (71, 9))
+_GUARD = 77
+#: One unit in the last place is allowed, as a rounding may fall either way.
+_TOLERANCES = {"float64": 1e-9, "float32": 2e-4, "float16": 2**-9, "bfloat16": 2**-6, "int32": 1e-4}
+
+
+class _Scalars(dict[str, float]):
+    def __missing__(self, name: str) -> float:
+        return 3 if name == "step" else 0.3 + zlib.crc32(name.encode()) % 64 / 160
+
+
+def _sample(rng: np.random.Generator, name: str, buffer: Buffer, length: int) -> Any:
+    if buffer.element == "int32":  # The grid of a logarithmic code.
+        return rng.integers(1 << 15, 1 << 16, length, np.int32) + name.endswith("_base") * (
+            120 << 23
+        )
+    if "float" not in buffer.element:
+        return rng.integers(0, 256, length).astype(buffer.held_as)
+    values = rng.uniform(0.01, 0.02, length) if buffer.per == "block" else rng.normal(size=length)
+    values = values if name in ("param", "grad", "x") else np.abs(values)
+    if name == "grad":
+        values[[5, -1]] = np.nan, np.inf
+    if buffer.element == "bfloat16":
+        return (values.astype(np.float32).view(np.int32) >> 16).astype(np.int16)
+    return values.astype(buffer.element).view(buffer.held_as)
+
+
+def _values(held: Any, buffer: Buffer) -> Any:
+    """What the portable path takes, NaN included: 16-bit floats widened, the rest as held."""
+    if buffer.element == "bfloat16":
+        return (held.astype(np.int32) << 16).view(np.float32)
+    return held.view(np.float16).astype(np.float32) if buffer.element == "float16" else held
+
+
+def _agree(got: Any, wanted: Any, buffer: Buffer) -> bool:
+    if buffer.element in _TOLERANCES:
+        tolerance = _TOLERANCES[buffer.element]
+        floor = 64 if buffer.element == "int32" else tolerance * float(np.median(np.abs(wanted)))
+        return bool(np.allclose(got, wanted, rtol=tolerance, atol=floor + 1e-12, equal_nan=True))
+    a, b = (portable.widen(Ops(xp), codes, buffer) for codes in (got, wanted))
+    return bool(np.abs(a - b).max() <= 1 and np.mean(a != b) < 0.05)
+
+
+def probe(
+    kernel: Kernel,
+    launch: Launcher,
+    upload: Callable[[Any], Array],
+    download: Callable[[Array], Any],
+) -> None:
+    """Raises `Unavailable` unless `launch` does what the portable path does, and nothing else."""
+    rng, scalars, keys = np.random.default_rng(0), _Scalars(), [12345, 7]
+    given = [
+        {
+            name: _sample(rng, name, b, b.length(size, kernel.block))
+            for name, b in kernel.buffers.items()
+        }
+        for size, _ in _TENSORS
+    ]
+    padded = [
+        {name: upload(np.pad(x, margin, constant_values=_GUARD)) for name, x in arrays.items()}
+        for arrays, (_, margin) in zip(given, _TENSORS)
+    ]
+    columns = {
+        name: [arrays[name][margin:-margin] for arrays, (_, margin) in zip(padded, _TENSORS)]
+        for name in kernel.buffers
+    }
+    totals = launch(Batch([size for size, _ in _TENSORS], columns, [scalars], [0, 0], keys))
+    sums = np.split(download(totals.partials), totals.ends[:-1]) if totals else []
+
+    def require(good: bool, what: str) -> None:
+        if not good:
+            raise Unavailable(
+                f"in a trial run, the kernel's {what} differed from the portable path's"
+            )
+
+    for tensor, (size, margin) in enumerate(_TENSORS):
+        inputs = {name: _values(x, kernel.buffers[name]) for name, x in given[tensor].items()}
+        with np.errstate(all="ignore"):
+            outputs, wanted = portable.evaluate(
+                Ops(xp, reinterpret), kernel, inputs, size, keys[tensor], scalars
+            )
+            for name, buffer in kernel.buffers.items():
+                whole = download(padded[tensor][name])
+                require(
+                    bool(np.all(np.r_[whole[:margin], whole[-margin:]] == _GUARD)),
+                    f"reach in {name!r}",
+                )
+                got = _values(whole[margin:-margin], buffer)
+                require(_agree(got, outputs.get(name, inputs[name]), buffer), repr(name))
+            if totals:  # A sum of squares that has left float32's range is not used.
+                usable = (np.array(wanted) < 1e30) & (
+                    (np.array(wanted) > 1e-30) | (np.array(wanted) == 0)
+                )
+                close = np.isclose(sums[tensor].sum(axis=0), wanted, rtol=1e-3, atol=1e-30)
+                require(bool(np.all(close | ~usable)), "totals")

@@ -1,0 +1,8 @@
+"""b"""
+
+
+def configure(p):
+    pass
+
+
+run = None

@@ -1,0 +1,89 @@
+"""Print a kernel's complete source."""
+
+import argparse
+import pkgutil
+from collections.abc import Callable
+
+from ..core.accumulator import accumulate_kernel
+from ..core.arrays import FLOATS
+from ..core.formats import DENSE
+from ..core.gradients import clip_kernel, scale_kernel
+from ..core.kernel import Kernel
+from ..core.norms import norm_kernel
+from ..core.rule import Rule, hyperparameters, settle
+from ..core.rules import RULES
+from ..core.step_kernel import StepSpec, step_kernel
+
+_UTILITIES: dict[str, Callable[[str], Kernel]] = {
+    "norm": lambda dtype: norm_kernel(dtype, False),
+    "scale": scale_kernel,
+    "clip": clip_kernel,
+    "accumulate": accumulate_kernel,
+}
+_FLAGS = ("amsgrad", "nesterov", "centered", "maximize")
+
+
+def named_rule(name: str) -> Rule:
+    """A built-in rule, or "module:name" of a Rule or an optimizer class."""
+    if ":" not in name:
+        if name.lower() not in RULES:
+            raise ValueError(
+                f"unknown optimizer {name!r}; wanted module:name or one of {', '.join(RULES)}"
+            )
+        return RULES[name.lower()]
+    try:
+        found = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError) as error:
+        raise ValueError(f"cannot import {name}: {error}") from None
+    rule = getattr(found, "rule", found)
+    if not isinstance(rule, Rule):
+        raise ValueError(f"{name} is neither a Rule nor an optimizer class")
+    return rule
+
+
+def default_step_kernel(
+    rule: Rule, state: str, dtype: str, scaled: bool = False, **values: object
+) -> Kernel:
+    if unknown := values.keys() - hyperparameters(rule).keys():
+        raise ValueError(f"{rule.name} has no option {min(unknown)}")
+    variant = settle(rule, hyperparameters(rule) | values).variant
+    format = "fp64" if (state, dtype) == ("fp32", "float64") else state
+    return step_kernel(StepSpec(rule, variant, format, dtype, dtype, scaled))
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--optimizer", default="adamw", help=f"{', '.join(RULES)}, or module:name")
+    parser.add_argument("--state", default="int8", choices=DENSE)
+    parser.add_argument("--dtype", default="float32", choices=FLOATS, help="of the weights")
+    parser.add_argument(
+        "--target", default="cpu", choices=("cpu", "cuda", "metal"), help="cpu is LLVM IR"
+    )
+    parser.add_argument("--assembly", action="store_true", help="for the CPU, print machine code")
+    parser.add_argument(
+        "--utility", choices=_UTILITIES, help="a gradient utility, in place of a step"
+    )
+    parser.add_argument("--scaled", action="store_true", help="as under clipping or loss scaling")
+    parser.add_argument("--momentum", type=float)
+    for flag in _FLAGS:
+        parser.add_argument(f"--{flag}", action="store_true", default=None)
+
+
+def run(options: argparse.Namespace) -> int:
+    from ..backends.cpu import jit, source, target
+    from ..backends.gpu import source as gpu
+
+    if options.utility:
+        kernel = _UTILITIES[options.utility](options.dtype)
+    else:
+        values = {n: v for n in (*_FLAGS, "momentum") if (v := getattr(options, n)) is not None}
+        rule = named_rule(options.optimizer)
+        kernel = default_step_kernel(rule, options.state, options.dtype, options.scaled, **values)
+    if options.target != "cpu" and options.assembly:
+        raise ValueError("--assembly is for --target cpu")
+    if options.target != "cpu":
+        print(gpu.source(kernel, options.target).text)
+    elif options.assembly:
+        print(jit.assembly(kernel, target.host_target()))
+    else:
+        print(source.source(kernel, target.host_target()).text)
+    return 0

@@ -1,0 +1,66 @@
+"""Options of torch's, bitsandbytes' and torchao's optimizers: honoured, or refused by name."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..core.formats import FORMATS
+from ..core.rule import Rule
+
+#: These pick among torch's implementations of the same mathematics.
+_HINTS = ("foreach", "fused")
+#: The one value of each that describes what slimstep does, and why there is no other.
+_FIXED: dict[str, tuple[Any, str]] = {
+    "capturable": (False, "a step cannot be captured in a CUDA graph"),
+    "differentiable": (False, "autograd cannot see through a step"),
+    "is_paged": (False, "state is not paged"),
+    "percentile_clipping": (100, "use max_grad_norm"),
+    "block_wise": (True, "state is always stored in blocks"),
+    "args": (None, "pass options by name"),
+    "max_unorm": (0.0, "updates are not clipped by norm"),
+    "bias_correction": (True, "moments are always corrected for bias"),
+    "adam_w_mode": (True, "weight decay is always part of LAMB's update"),
+}
+#: Keys of a peer's parameter groups that mean nothing once they have been checked.
+FOREIGN_KEYS = (*_HINTS, *_FIXED, "decoupled_weight_decay")
+
+
+def check_foreign(rule: Rule, options: Mapping[str, Any]) -> None:
+    for name, (value, reason) in _FIXED.items():
+        if options.get(name, value) != value:
+            raise ValueError(f"{name}={options[name]!r} is not supported: {reason}")
+    if "decoupled_weight_decay" in options:
+        check_decay(rule, options["decoupled_weight_decay"], options.get("weight_decay", 1))
+
+
+def check_decay(rule: Rule, decoupled: bool, weight_decay: float) -> None:
+    wanted = "adamw" if decoupled else "adam"
+    if weight_decay and rule.name != wanted:
+        raise ValueError(
+            f"decoupled_weight_decay={decoupled} does not describe {rule.name}; "
+            f"use {'AdamW' if decoupled else 'Adam'}"
+        )
+
+
+def translate(rule: Rule, default_state: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The options in slimstep's terms, without those that have been dealt with."""
+    options = dict(given)
+    foreign = {
+        name: options.pop(name)
+        for name in FOREIGN_KEYS
+        if name in options.keys() - rule.defaults.keys()
+    }
+    check_foreign(rule, foreign)
+    if "min_8bit_size" in options:
+        size = options.pop("min_8bit_size")
+        if options.setdefault("min_size", size) != size:
+            raise ValueError("min_8bit_size and min_size disagree; pass one of them")
+    if (bits := options.pop("optim_bits", None)) is not None:
+        # bitsandbytes' 8-bit classes take optim_bits=32, their default, and still store 8 bits.
+        state = {8: "int8", 32: "int8" if default_state == "int8" else "fp32"}.get(bits)
+        if state is None or options.setdefault("state", state) != state:
+            raise ValueError(f"optim_bits={bits!r} is not supported here; choose with state=")
+    if (block := options.pop("block_size", None)) is not None:
+        state = options.get("state", default_state)
+        if not isinstance(state, str) or state not in FORMATS or FORMATS[state].block != block:
+            raise ValueError(f"block_size={block!r} is not supported: int8 has 256 and int4 128")
+    return options

@@ -1,0 +1,92 @@
+"""DTensor parameters, as FSDP2 and tensor parallelism make them: each process steps its shard."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..core.arrays import Scalar
+from ..core.work import Shard
+
+
+def dtensors() -> Any:
+    """The DTensor module, if anything has imported it; otherwise there are none."""
+    return sys.modules.get("torch.distributed.tensor")
+
+
+def is_dtensor(tensor: object) -> bool:
+    module = dtensors()
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+@dataclass(frozen=True)
+class _MeshRanks:
+    mesh: Any
+    dimensions: tuple[int, ...]
+
+    def sum(self, values: Sequence[Scalar]) -> Sequence[Scalar]:
+        form = {"dtype": torch.float64, "device": self.mesh.device_type}
+        on_device = any(isinstance(value, torch.Tensor) for value in values)
+        if on_device:
+            joint = torch.stack([torch.zeros((), **form) + value for value in values])
+        else:
+            joint = torch.tensor(values, **form)
+        for dimension in self.dimensions:
+            torch.distributed.all_reduce(joint, group=self.mesh.get_group(dimension))
+        return joint.unbind() if on_device else joint.tolist()
+
+
+def shard_of(param: Any) -> Shard | None:
+    if not is_dtensor(param):
+        return None
+    mesh = param.device_mesh
+    if any(placement.is_partial() for placement in param.placements):
+        raise ValueError(f"a parameter of shape {tuple(param.shape)} is a partial sum")
+    split = tuple(
+        dimension
+        for dimension, placement in enumerate(param.placements)
+        if not placement.is_replicate() and mesh.size(dimension) > 1
+    )
+    part = 0
+    for dimension in split:
+        part = part * mesh.size(dimension) + mesh.get_local_rank(dimension)
+    return Shard(param, param.numel(), part, _MeshRanks(mesh, split) if split else None)
+
+
+def local(tensor: Any, like: Any) -> Any:
+    """This process's part of a tensor, were it sharded like the parameter `like`."""
+    if tensor is None or not (is_dtensor(tensor) or is_dtensor(like)):
+        return tensor
+    with torch.no_grad():
+        if not is_dtensor(like):
+            return tensor.full_tensor()
+        if not is_dtensor(tensor):
+            mesh, placements = like.device_mesh, like.placements
+            tensor = dtensors().distribute_tensor(tensor, mesh, placements, src_data_rank=None)
+        elif tensor.placements != like.placements:
+            tensor = tensor.redistribute(placements=like.placements)
+        part = tensor.to_local()
+        return part.wait() if hasattr(part, "wait") else part
+
+
+def joined(part: torch.Tensor, like: Any, shape: Sequence[int]) -> Any:
+    """The DTensor of this shape that is sharded like `like` and has `part` here."""
+    if not is_dtensor(like):
+        return part
+    strides = torch.empty(tuple(shape), device="meta").stride()
+    return dtensors().DTensor.from_local(
+        part,
+        like.device_mesh,
+        like.placements,
+        run_check=False,
+        shape=torch.Size(shape),
+        stride=strides,
+    )
+
+
+def splits_rows_only(param: Any) -> bool:
+    return (
+        all(p.is_replicate() or p.dim == 0 for p in param.placements) if is_dtensor(param) else True
+    )
