@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-VOCABULARY, WIDTH, CONTEXT, BATCH = 2048, 64, 64, 8
+VOCABULARY, WIDTH, CONTEXT = 2048, 64, 64
 
 
 def library_text() -> str:
@@ -34,7 +34,7 @@ def tokens() -> tuple[torch.Tensor, torch.Tensor]:
 
 
 class Transformer(nn.Module):
-    """Two pre-norm layers with an untied head: 368,000 parameters."""
+    """Two pre-norm layers with an untied head: 366,336 parameters."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -61,7 +61,7 @@ class Transformer(nn.Module):
         return nn.functional.cross_entropy(logits.flatten(0, 1), rows[:, 1:].flatten())
 
 
-def batches(rows: torch.Tensor, steps: int, seed: int) -> Iterator[torch.Tensor]:
+def batches(rows: torch.Tensor, steps: int, size: int, seed: int) -> Iterator[torch.Tensor]:
     generator = torch.Generator().manual_seed(seed)
     for _ in range(steps):
-        yield rows[torch.randint(len(rows), (BATCH,), generator=generator)]
+        yield rows[torch.randint(len(rows), (size,), generator=generator)]

@@ -5,7 +5,6 @@ import pickle
 import numpy as np
 
 import slimstep as ss
-
 from slimstep.conformance import oracle
 from slimstep.conformance.subject import relative_error
 

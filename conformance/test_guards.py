@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import slimstep as ss
-
 from slimstep.conformance import oracle
 from slimstep.conformance.subject import FORMATS, relative_error
 

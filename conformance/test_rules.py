@@ -7,9 +7,6 @@ import numpy as np
 import pytest
 
 import slimstep as ss
-from slimstep.core.ops import Ops
-from slimstep.core.rule import hyperparameters
-
 from slimstep.conformance import oracle
 from slimstep.conformance.subject import (
     DTYPES,
@@ -19,6 +16,8 @@ from slimstep.conformance.subject import (
     relative_error,
     rounded,
 )
+from slimstep.core.ops import Ops
+from slimstep.core.rule import hyperparameters
 
 _STRONG = {"lr": 0.05, "weight_decay": 0.3}
 # Where decay is added to the gradient the two can cancel, and a tiny eps would magnify the rest.

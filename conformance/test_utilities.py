@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import slimstep as ss
-
 from slimstep.conformance.subject import DTYPES, SPACING, rounded
 
 every_dtype = pytest.mark.parametrize("dtype", DTYPES)

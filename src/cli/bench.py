@@ -1,8 +1,206 @@
-"""b"""
+"""Time AdamW's step beside torch, bitsandbytes and torchao, and one plain pass over its bytes."""
+
+import argparse
+import functools
+import importlib
+import importlib.util
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from .. import AdamW
+from ..backends import Batch, Buffer, DeviceId, Kernel, Unavailable, registry
+from ..backends.cpu.threads import default_threads
+from ..core.arrays import Array, size_of
+from ..core.site import site_of
+from . import workloads
+from .table import table
+from .timing import interleaved, peak_growth
+
+BASELINE, PLAIN, COPY = "torch fused float32", "plain pass", "device copy"
+_PEERS = {
+    "bitsandbytes 8-bit": ("bitsandbytes", "AdamW8bit"),
+    "torchao 8-bit": ("torchao", "AdamW8bit"),
+    "torchao 4-bit": ("torchao", "AdamW4bit"),
+}
+#: A step, and a function that gives the bytes of its state.
+Contender = tuple[Callable[[], object], Callable[[], int]]
 
 
-def configure(p):
-    pass
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", default="gpt2", choices=workloads.MODELS)
+    parser.add_argument("--backend", help="by default torch if it is installed, or else numpy")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--threads", type=int, help="for slimstep and its peers alike")
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--no-peers", action="store_true", help="leave out the slow low-bit peers")
+    parser.add_argument("--json", type=Path, metavar="FILE")
 
 
-run = None
+def _plain_pass(params: list[Array], grads: list[Array]) -> Contender:
+    """Reads and writes what an int8 step does, with next to no arithmetic."""
+    site, codes = site_of(params[0]), Buffer("uint8")
+    kernel = Kernel(
+        PLAIN,
+        lambda ops, x, _: {"param": x["param"] + x["grad"] * 1e-9, "m": x["v"], "v": x["m"]},
+        {
+            "param": Buffer("float32"),
+            "grad": Buffer("float32", access="read"),
+            "m": codes,
+            "v": codes,
+        },
+    )
+    launch, sizes = site.launcher(kernel), list(map(size_of, params))
+    if launch is None:
+        raise Unavailable(f"{site} has no fused kernels to time")
+    arrays = {name: [site.zeros(size, "uint8") for size in sizes] for name in "mv"}
+    batch = Batch(sizes, {"param": params, "grad": grads, **arrays}, [{}], [0] * len(sizes), sizes)
+    return functools.partial(launch, batch), lambda: 2 * sum(sizes)
+
+
+def _torch_bytes(value: Any) -> int:
+    if isinstance(value, Mapping):
+        return sum(map(_torch_bytes, value.values()))
+    if hasattr(value, "codes"):  # One of torchao's tensors.
+        return int(value.codes.nbytes + value.scale.nbytes)
+    return int(getattr(value, "nbytes", 0))
+
+
+def _torch_contenders(
+    params: list[Any], ours: bool, peers: bool
+) -> Iterator[tuple[str, Contender]]:
+    import torch
+
+    from .. import optim
+
+    makers: dict[str, Callable[..., Any]] = {
+        BASELINE: functools.partial(torch.optim.AdamW, fused=True)
+    }
+    if ours:
+        makers |= {
+            f"slimstep {s}": functools.partial(optim.AdamW, state=s)
+            for s in ("fp32", "int8", "int4")
+        }
+    for name, (package, kind) in _PEERS.items():
+        if peers and importlib.util.find_spec(package):
+            makers[name] = getattr(importlib.import_module(f"{package}.optim"), kind)
+    for name, make in makers.items():
+        optimizer = make(params)
+        yield name, (optimizer.step, functools.partial(_torch_bytes, optimizer.state))
+
+
+def _contenders(options: argparse.Namespace, device: DeviceId) -> Iterator[tuple[str, Contender]]:
+    has_torch = importlib.util.find_spec("torch") is not None
+    backend = registry.by_name(options.backend or ("torch" if has_torch else "numpy"))
+    if device not in backend.devices():
+        raise Unavailable(f"{backend.name} has no device {device}")
+    pairs = workloads.arrays(workloads.MODELS[options.model]())
+    params, grads = map(
+        list, zip(*([backend.from_host(x, device) for x in pair] for pair in pairs))
+    )
+    if has_torch and device in registry.by_name("torch").devices():
+        import torch.utils.dlpack
+
+        torch.set_num_threads(default_threads())
+        share: Any = torch.as_tensor if backend.name == "torch" else torch.utils.dlpack.from_dlpack
+        tensors = [torch.nn.Parameter(share(param)) for param in params]
+        for tensor, grad in zip(tensors, grads):
+            tensor.grad = share(grad)
+        yield from _torch_contenders(tensors, backend.name == "torch", not options.no_peers)
+    for state in ("fp32", "int8", "int4") if backend.name != "torch" else ():
+        optimizer = AdamW(state=state, backend=backend.name)
+        yield (
+            f"slimstep {state}",
+            (functools.partial(optimizer.step, params, grads), optimizer.memory_usage),
+        )
+    yield PLAIN, _plain_pass(params, grads)
+    if device.kind != "cpu":  # Reads and writes 16 bytes a parameter, as an int8 step does.
+        source, target = site_of(params[0]).zeros((2, 2 * sum(map(size_of, params))), "float32")
+        yield COPY, (functools.partial(target.__setitem__, ..., source), lambda: 0)
+
+
+def _meters(
+    device: DeviceId, backend: str | None
+) -> tuple[Callable[[], None], Callable[..., int | None]]:
+    """How to wait for the device, and how to measure the peak memory of some work on it."""
+    if device.kind == "cpu":
+        return lambda: None, peak_growth
+
+    def unmeasured(work: Callable[[], object]) -> None:
+        work()
+
+    if backend == "cupy":
+        return importlib.import_module("cupy").cuda.Device(device.number).synchronize, unmeasured
+    import torch
+
+    def peak(work: Callable[[], object]) -> int:
+        torch.cuda.reset_peak_memory_stats(device.number)
+        before = torch.cuda.memory_allocated(device.number)
+        work()
+        return torch.cuda.max_memory_allocated(device.number) - before
+
+    if device.kind == "mps":
+        return torch.mps.synchronize, unmeasured
+    return functools.partial(torch.cuda.synchronize, device.number), peak
+
+
+def run(options: argparse.Namespace) -> int:
+    if options.rounds < 1:
+        raise ValueError(f"--rounds must be at least 1, got {options.rounds}")
+    if options.threads is not None:
+        os.environ["SLIMSTEP_NUM_THREADS"] = str(options.threads)
+    device, shapes = DeviceId.parse(options.device), workloads.MODELS[options.model]()
+    contenders, size = dict(_contenders(options, device)), workloads.count(shapes)
+    wait, peak = _meters(device, options.backend)
+    peaks: dict[str, int | None] = {}
+    for name, (step, held) in contenders.items():
+        try:
+            growth = peak(step)
+        except Exception as error:  # A peer need not support this device.
+            if name not in _PEERS:
+                raise
+            print(f"{name} failed, and is left out: {error}")
+            continue
+        peaks[name] = None if growth is None or name in (PLAIN, COPY) else max(0, growth - held())
+    times = interleaved({name: contenders[name][0] for name in peaks}, options.rounds, wait)
+    base = BASELINE if BASELINE in times else "slimstep fp32"
+    results = {
+        name: {
+            "seconds": t,
+            "ratio": t / times[base],
+            "bytes": contenders[name][1]() / size,
+            "peak": peaks[name],
+        }
+        for name, t in times.items()
+    }
+    threads = f", {default_threads()} threads" if device.kind == "cpu" else ""
+    print(f"{len(shapes)} tensors, {size:,} float32 parameters, {device}{threads}")
+    header = (
+        "optimizer",
+        "ms",
+        "ns/param",
+        f"× {base}",
+        "state bytes/param",
+        "first step's other MiB",
+    )
+    rows = [
+        (
+            name,
+            f"{t * 1e3:.1f}",
+            f"{t / size * 1e9:.3g}",
+            f"{t / times[base]:.2f}",
+            f"{results[name]['bytes']:.3f}",
+            "" if (extra := peaks[name]) is None else f"{extra / 2**20:.0f}",
+        )
+        for name, t in times.items()
+    ]
+    print(table(header, rows))
+    if COPY in times:
+        print(
+            f"int8 moves its bytes at {times[COPY] / times['slimstep int8']:.0%} of the copy's rate"
+        )
+    if options.json:
+        options.json.write_text(json.dumps(results, indent=1) + "\n")
+    return 0

@@ -18,7 +18,7 @@ ITEM_BYTES = {
 
 
 @functools.cache
-def _name(dtype: Any, _kind: type) -> str:
+def _name(dtype: Any, _kind: Any) -> str:
     return str(getattr(dtype, "name", dtype)).rpartition(".")[2]
 
 

@@ -94,10 +94,13 @@ class Linear(Codec):
     def parts(self) -> Mapping[str, Buffer]:
         return {"": Buffer(f"int{self.width}"), "_scale": Buffer("float32", "block")}
 
+    @property
+    def top(self) -> int:
+        return (1 << (self.width - 1)) - 1
+
     def encode(self, ops: Ops, x: Array, dither: Dither | None) -> Parts:
-        top = 2 ** (self.width - 1) - 1
         # The margin keeps the peak, with its noise and rounding errors, from rounding past `top`.
-        scale = _block_peak(ops, x) * ((1 + 2**-21) / top)
+        scale = _block_peak(ops, x) * ((1 + 2**-20) / self.top)
         return {"": round_to_integer(ops, x * (1.0 / scale), dither), "_scale": scale}
 
     def decode(self, ops: Ops, parts: Parts) -> Array:
@@ -115,10 +118,10 @@ class Companded(Linear):
 
     @property
     def _step(self) -> int:
-        return self.octaves * _OCTAVE // (2 ** (self.width - 1) - 1)
+        return self.octaves * _OCTAVE // self.top
 
     def encode(self, ops: Ops, x: Array, dither: Dither | None) -> Parts:
-        top = 2 ** (self.width - 1) - 1
+        top = self.top
         scale = _block_peak(ops, x) * (1 / (2**self.octaves - 1))
         bits = ops.bits(ops.abs(x) * (1.0 / scale) + 1.0) - 127 * _OCTAVE
         size = ops.convert(bits, "float32") * (1 / self._step)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .arrays import Array, Scalar
+from .elementwise import check_elementwise
 from .errors import NonFiniteError, warn
 from .execute import overall, run
 from .kernel import Batch, Totals
@@ -103,7 +104,15 @@ class Engine:
         current = signature(work, scaled)
         if self._plan is None or current != self._signature or not self._plan.is_current(work):
             self.forget()
-            self._plan, self._signature = Plan(self.rule, work, scaled), current
+            plan = Plan(self.rule, work, scaled)
+            for launch in plan.launches:
+                if not launch.site.launcher(step_kernel(launch.spec)):
+                    settings = work.settings[work.groups[launch.members[0]]]
+                    with launch.site.entered():
+                        check_elementwise(
+                            self.rule, settings, launch.site.ops(), launch.site.device
+                        )
+            self._plan, self._signature = plan, current
         return self._plan
 
     def _launch(self, launch: Launch, batch: Batch, work: Work) -> Totals | list[float]:

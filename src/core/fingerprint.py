@@ -46,7 +46,7 @@ def _read(arrays: Sequence[Array], backend: str | None, which: int) -> list[Any]
         for kind, sample in samples.items()
     }
     if len(readers) == 1:
-        return list(map(*readers.values(), arrays))
+        return list(map(readers[type(arrays[0])], arrays))
     return [readers[type(array)](array) for array in arrays]
 
 

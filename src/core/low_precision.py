@@ -5,7 +5,7 @@ from .errors import NonFiniteError
 from .formats import Sparse, check_format
 from .indexing import dense
 from .records import Record, build, decoded, format_name, record_bytes
-from .site import chosen_backend, entered, float_dtype, site_of
+from .site import chosen_backend, float_dtype, site_of
 
 _STATES = "x:average"
 

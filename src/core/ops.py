@@ -18,6 +18,7 @@ from .arrays import Array, Namespace, Scalar
 _ON_NUMBERS: dict[str, Callable[..., Any]] = {
     "abs": abs,
     "exp": math.exp,
+    "expm1": math.expm1,
     "hypot": math.hypot,
     "isfinite": math.isfinite,
     "log": math.log,

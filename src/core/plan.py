@@ -109,7 +109,7 @@ class Plan:
         self._formats: dict[int, str | Sparse] = {}
         #: The parameters whose gradient has to be put together first.
         self._assembled: list[int] = []
-        launches: dict[Hashable, Launch] = {}
+        launches: dict[tuple[Any, ...], Launch] = {}
         for index, site in self.sites.items():
             kind = self._classify(rule, work, index, scaled)
             if size := size_of(work.params[index]):
@@ -180,6 +180,9 @@ class Plan:
             given, starts = launch.pick(grads), None
             if memory and launch.direct:
                 starts = list(map(memory.address, given))
+                if 0 in starts:
+                    name = work.names[launch.members[starts.index(0)]]
+                    raise ValueError(f"the gradient of {name!r} has had its storage freed")
                 aliased = self._written.touching(site.id, starts, launch.grad_bytes)
             else:
                 aliased = [i for i, grad in enumerate(given) if self._is_written(site, grad, work)]

@@ -81,7 +81,7 @@ def as_float(value: Any, name: str, least: float = -math.inf) -> float:
         if isinstance(value, (str, bytes)):
             raise TypeError
         number = float(value)
-    except (TypeError, ValueError, RuntimeError):
+    except (TypeError, ValueError, RuntimeError, OverflowError):
         raise TypeError(f"{name} must be a number, got {value!r}") from None
     if not math.isfinite(number) or number < least:
         bound = f" and at least {least:g}" if least > -math.inf else ""

@@ -15,8 +15,13 @@ from .ops import Ops
 
 PORTABLE = "portable"
 
+
+def _unwired(array: Array, name: str | None) -> Backend:
+    raise RuntimeError("the core has not been handed its backends")
+
+
 #: Finds the backend for an array, by name if one is given. The package sets it on import.
-find_backend: Callable[[Array, str | None], Backend]
+find_backend: Callable[[Array, str | None], Backend] = _unwired
 
 _sites: dict[tuple[Backend, bool, DeviceId], "Site"] = {}
 

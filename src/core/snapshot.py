@@ -7,7 +7,7 @@ from .errors import CheckpointError
 from .formats import Sparse
 from .records import Record, arrays_of, converted, site_of_record
 from .rule import Rule, checked, hyperparameters
-from .site import Site, entered
+from .site import Site
 from .validation import is_count
 
 VERSION = 1

@@ -16,7 +16,6 @@ from .records import (
     site_of_record,
     size_of_record,
 )
-from .site import entered
 
 #: NumPy's limit, and the largest size whose indices fit int64.
 _MAX_DIMENSIONS, _MAX_SIZE = 64, 2**62

@@ -138,7 +138,7 @@ class Optimizer(torch.optim.Optimizer):
     def _apply(
         self, engine: Engine, names: list[str], params: list[Any], groups: list[int]
     ) -> StepReport:
-        held = list(map(self.state.get, params))
+        held: list[Any] = list(map(self.state.get, params))
         blank = [i for i, record in enumerate(held) if type(record) is not Live or not record]
         for index in blank:
             record, param = held[index], params[index]
@@ -155,7 +155,7 @@ class Optimizer(torch.optim.Optimizer):
         storages = list(map(self._storage_of, self.param_groups))
         work = Work(
             names, list(parts), grads, held, groups, shards, settings, storages, Policy.of(self)
-        )  # type: ignore[arg-type]
+        )
         try:
             report = engine.step(work)
         finally:

@@ -36,10 +36,7 @@ def vector(element: str, width: int) -> str:
 
 
 def constant(value: float, element: str, width: int = 0) -> Value:
-    if element in _SUFFIXES:
-        text = "0x" + struct.pack(">d", value).hex()
-    else:
-        text = str(int(value))
+    text = "0x" + struct.pack(">d", value).hex() if element in _SUFFIXES else str(int(value))
     return Value(f"splat ({element} {text})" if width else text, element, width)
 
 

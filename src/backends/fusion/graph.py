@@ -73,7 +73,7 @@ class Node:
         result: Any = self.graph.apply("sqrt", self) if abs(exponent) == 0.5 else self
         for _ in range(int(abs(exponent)) - 1):
             result = result * self
-        return self.graph.apply("div", 1.0, result) if exponent < 0 else result  # type: ignore[no-any-return]
+        return self.graph.apply("div", 1.0, result) if exponent < 0 else result
 
 
 def _install(method: str, op: str) -> None:
@@ -127,7 +127,7 @@ class Graph:
             raise Unavailable(f"it computes with a {type(value).__name__} from outside the rule")
         if not isinstance(value, Host):
             cast = {"float32": as_float32, "float64": float, "int32": int, "bool": bool}[dtype]
-            return self.node("constant", (), dtype, Level.UNIFORM, cast(value))  # type: ignore[operator]
+            return self.node("constant", (), dtype, Level.UNIFORM, cast(value))
         if dtype == "bool":
             return self.apply("ne", self.lift(value, "float32"), 0.0)
         if dtype == "int32":

@@ -8,9 +8,7 @@ typedef long long i64;
 FUNCTION int as_bits(float x) { return __float_as_int(x); }
 FUNCTION float as_float(int bits) { return __int_as_float(bits); }
 FUNCTION int nearest(float x) { return __float2int_rn(x); }
-FUNCTION float root(float x) { return __fsqrt_rn(x); }
 FUNCTION double root(double x) { return __dsqrt_rn(x); }
-FUNCTION float quotient(float a, float b) { return __fdiv_rn(a, b); }
 FUNCTION double quotient(double a, double b) { return __ddiv_rn(a, b); }
 FUNCTION float multiply_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
 FUNCTION double multiply_add(double a, double b, double c) { return __fma_rn(a, b, c); }
@@ -20,6 +18,15 @@ FUNCTION double as_double(i64 bits) { return __longlong_as_double(bits); }
 template <class T> FUNCTION T exchange(T x, int lanes) { return __shfl_xor_sync(~0u, x, lanes); }
 
 #ifdef __CUDACC__
+// Within two units in the last place. The exact forms call subroutines, which cost registers.
+FUNCTION float root(float x) {
+  asm("sqrt.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+FUNCTION float quotient(float a, float b) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
 FUNCTION float from_half(unsigned short bits) {
   float x;
   asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));

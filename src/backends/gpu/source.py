@@ -42,12 +42,8 @@ def _literal(node: Node) -> str:
     return f"int({int(node.detail) % 2**32:#x}u)"
 
 
-def _is_array(node: Node) -> bool:
-    return node.level in (Level.LANE, Level.POSITION)
-
-
 def _name(node: Node) -> str:
-    return f"v{node.number}[j]" if _is_array(node) else f"v{node.number}"
+    return f"v{node.number}"
 
 
 def _expression(node: Node) -> str:
@@ -55,7 +51,7 @@ def _expression(node: Node) -> str:
     if op == "constant":
         return _literal(node)
     if op in REDUCTIONS:
-        return f"{op}(v{node.args[0].number})"
+        return f"{op}(held{node.args[0].number})"
     if node.dtype == "int32" and op in ("add", "sub", "mul", "shl"):  # Only unsigned may wrap.
         return f"int(unsigned({args[0]}) {_INFIX[op]} unsigned({args[1]}))"
     if op in _INFIX:
@@ -85,30 +81,66 @@ def _access(verb: str, name: str, buffer: Buffer, values: str) -> str:
     return f"{verb}<{kind}>(b_{name}, at, {values});"
 
 
+def _definition(node: Node) -> str:
+    return f"const {_TYPES[node.dtype]} {_name(node)} = {_expression(node)};"
+
+
+def _stage(kernel: Kernel, program: Program, stage: int, held: set[int]) -> list[str]:
+    """One stage of a block. `held` lists the nodes whose values a lane keeps in an array.
+
+    It goes element by element, so that few values are alive at once.
+    """
+    stages = program.stages()
+    now = [node for node in program.nodes if stages[node] == stage]
+    stores = {name: node for name, node in program.stores.items() if stages[node] == stage}
+    before = [_definition(node) for node in now if node.level == Level.BLOCK]
+    wanted = [node for node in now if node.level == Level.LANE]
+    each, after, known = [], [], set()
+
+    def need(node: Node) -> None:
+        if node.number in known or node.level in (Level.UNIFORM, Level.BLOCK):
+            return
+        known.add(node.number)
+        kind, array = _TYPES[node.dtype], f"held{node.number}"
+        if node.op == "load" and stage == 0:
+            load = _access("load", node.detail, kernel.buffers[node.detail], array)
+            before.append(f"{kind} {array}[HELD]; {load}")
+        if node.op == "load" or (node.level == Level.LANE and stages[node] < stage):
+            each.append(f"const {kind} {_name(node)} = {array}[j];")
+            return
+        for arg in node.args:
+            need(arg)
+        each.append(_definition(node))
+        if node.number in held:
+            before.append(f"{kind} {array}[HELD];")
+            each.append(f"{array}[j] = {_name(node)};")
+
+    for node in wanted:
+        need(node)
+    for name, node in stores.items():
+        if kernel.buffers[name].per == "block":
+            after.append(f"if (lane == 0) b_{name}[block] = {_name(node)};")
+        else:
+            before.append(f"{_TYPES[node.dtype]} out_{name}[HELD];")
+            each.append(f"out_{name}[j] = {_name(node)};")
+            after.append(_access("store", name, kernel.buffers[name], f"out_{name}"))
+    totals = [(n, node) for n, node in enumerate(program.totals) if stages[node] == stage]
+    each += [f"totals[{n}] += {_name(node)};" for n, node in totals]
+    return [*before, "EACH {", *(f"  {line}" for line in each), "}", *after]
+
+
 def _statements(kernel: Kernel, program: Program) -> tuple[list[str], list[str]]:
     """What runs once for a chunk, and what runs for each block."""
-    uniforms, body = [], []
-    for node in program.nodes:
-        kind, name = _TYPES[node.dtype], f"v{node.number}"
-        if not _is_array(node):
-            line = f"const {kind} {name} = {_expression(node)};"
-            (uniforms if node.level == Level.UNIFORM else body).append(line)
-        elif node.op == "load":
-            body.append(
-                f"{kind} {name}[HELD]; {_access('load', node.detail, kernel.buffers[node.detail], name)}"
-            )
-        else:
-            body.append(f"{kind} {name}[HELD]; EACH {name}[j] = {_expression(node)};")
-    for name, node in program.stores.items():
-        if kernel.buffers[name].per == "block":
-            body.append(f"if (lane == 0) b_{name}[block] = {_name(node)};")
-        else:
-            store = _access("store", name, kernel.buffers[name], "out")
-            body.append(
-                f"{{ {_TYPES[node.dtype]} out[HELD]; EACH out[j] = {_name(node)}; {store} }}"
-            )
-    body += [f"EACH totals[{n}] += {_name(node)};" for n, node in enumerate(program.totals)]
-    return uniforms, body
+    stages = program.stages()
+    held = {
+        arg.number
+        for node in program.nodes
+        for arg in node.args
+        if arg.level == Level.LANE and stages[arg] < stages[node]
+    }
+    uniforms = [_definition(node) for node in program.nodes if node.level == Level.UNIFORM]
+    every = range(max(stages.values()) + 1)
+    return uniforms, [line for stage in every for line in _stage(kernel, program, stage, held)]
 
 
 def source(kernel: Kernel, dialect: str) -> Source:
@@ -137,6 +169,8 @@ def source(kernel: Kernel, dialect: str) -> Source:
         block=kernel.block,
         chunk=CHUNK,
         threads=THREADS,
+        # Four thread blocks fit a multiprocessor at 128 registers; a larger kernel would spill.
+        resident=4 if real == "float32" and len(aligned) <= 4 else 1,
         real=_TYPES[real],
         parameters=",\n    ".join(f"{pointer} b_{name}" for name, pointer in pointers.items()),
         arguments=", ".join(f"b_{name}" for name in pointers),

@@ -10,6 +10,10 @@ from .muon import MUON
 from .rmsprop import RMSPROP
 from .sgd import SGD
 
+__all__ = [
+    "ADAGRAD", "ADAM", "ADAMW", "ADEMAMIX", "LAMB", "LARS", "LION", "MUON", "RMSPROP", "RULES", "SGD",
+]  # fmt: skip
+
 RULES = {
     rule.name: rule
     for rule in (ADAMW, ADAM, SGD, RMSPROP, ADAGRAD, LION, ADEMAMIX, LAMB, LARS, MUON)

@@ -19,6 +19,11 @@ def safe_eps(xp: Namespace, eps: Scalar) -> Scalar:
     return xp.maximum(eps, 2.0**-63)
 
 
+def debias(xp: Namespace, beta: Scalar, step: Scalar) -> Scalar:
+    """1 − βᵗ, in a form that keeps its digits where the step is a float32, as under jax.jit."""
+    return -xp.expm1(step * xp.log(xp.maximum(beta, 1e-30)))
+
+
 def moments(xp: Namespace, grad: Array, state: Moments, h: Hyper) -> tuple[dict[str, Array], Array]:
     """The new moments, and √v̂ + eps."""
     beta1, beta2 = h.betas[:2]
@@ -29,14 +34,14 @@ def moments(xp: Namespace, grad: Array, state: Moments, h: Hyper) -> tuple[dict[
     if "vmax" in state:
         new["vmax"] = xp.maximum(state["vmax"], new["v"])
     root = xp.sqrt(new.get("vmax", new["v"]))
-    return new, root / xp.sqrt(1 - beta2**h.step) + safe_eps(xp, h.eps)
+    return new, root / xp.sqrt(debias(xp, beta2, h.step)) + safe_eps(xp, h.eps)
 
 
 def descend(
     xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper
 ) -> tuple[Array, Moments]:
     new, denominator = moments(xp, grad, state, h)
-    return param - h.lr / (1 - h.betas[0] ** h.step) * (new["m"] / denominator), new
+    return param - h.lr / debias(xp, h.betas[0], h.step) * (new["m"] / denominator), new
 
 
 def adamw(

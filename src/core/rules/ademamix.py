@@ -10,7 +10,7 @@ starting from that of β₁.
 from ..arrays import Array, Namespace, Scalar
 from ..formats import State
 from ..rule import Hyper, Moments, Rule, as_float
-from .adam import MOMENTS, moments
+from .adam import MOMENTS, debias, moments
 
 
 def _warmed_up(xp: Namespace, h: Hyper) -> tuple[Scalar, Scalar]:
@@ -29,7 +29,7 @@ def ademamix(
     alpha, beta3 = _warmed_up(xp, h)
     new, denominator = moments(xp, grad, state, h)
     new["slow"] = state["slow"] + (1 - beta3) * (grad - state["slow"])
-    mixed = new["m"] / (1 - h.betas[0] ** h.step) + alpha * new["slow"]
+    mixed = new["m"] / debias(xp, h.betas[0], h.step) + alpha * new["slow"]
     return param * (1 - h.lr * h.weight_decay) - h.lr * (mixed / denominator), new
 
 

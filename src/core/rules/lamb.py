@@ -6,7 +6,7 @@ p ← p − lr · ‖p‖ / ‖u‖ · u
 
 from ..arrays import Array, Namespace, Scalar
 from ..rule import Hyper, Moments, Rule, Term
-from .adam import MOMENTS, moments
+from .adam import MOMENTS, debias, moments
 
 
 def trust_ratio(xp: Namespace, h: Hyper, coefficient: Scalar = 1.0) -> Scalar:
@@ -24,7 +24,7 @@ def _direction(
     xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper
 ) -> tuple[Array, Moments]:
     new, denominator = moments(xp, grad, state, h)
-    return new["m"] / (1 - h.betas[0] ** h.step) / denominator + h.weight_decay * param, new
+    return new["m"] / debias(xp, h.betas[0], h.step) / denominator + h.weight_decay * param, new
 
 
 def lamb(

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+DEMO_VENV ?= .venv-demo
+
+.PHONY: demo test lint gpu-check figures
+
+# `make demo TEXT=book.txt` trains on that file.
+demo: $(DEMO_VENV)/.installed
+	$(DEMO_VENV)/bin/python examples/demo.py $(if $(TEXT),"$(TEXT)")
+
+test: $(VENV)/.installed
+	$(VENV)/bin/pytest -n 2 --dist worksteal
+
+lint: $(VENV)/.installed
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy src
+
+# Runs in the active environment, which has your own builds of torch or CuPy.
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check.py
+
+figures: $(VENV)/.installed
+	mkdir -p build/benchmarks
+	$(VENV)/bin/slimstep bench --json build/benchmarks/bench.json
+	$(VENV)/bin/python benchmarks/accuracy.py
+	$(VENV)/bin/python benchmarks/train.py
+	$(VENV)/bin/python benchmarks/figures.py
+
+$(VENV)/.installed: EXTRA = dev
+$(DEMO_VENV)/.installed: EXTRA = demo
+%/.installed: pyproject.toml
+	$(PYTHON) -m venv $*
+	$*/bin/pip install --quiet --editable ".[$(EXTRA)]"
+	touch $@

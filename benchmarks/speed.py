@@ -1,0 +1,151 @@
+"""The speed targets beyond `slimstep bench`. Each is a ratio of two timings that take turns."""
+
+import argparse
+import functools
+import subprocess
+import sys
+import time
+
+import numpy as np
+import torch
+
+import slimstep as ss
+import slimstep.optim as slim
+from slimstep.cli import workloads
+from slimstep.cli.table import table
+from slimstep.cli.timing import interleaved, peak_growth
+
+fused_adamw = functools.partial(torch.optim.AdamW, fused=True)
+
+
+def model(shapes, dtype=torch.float32):
+    params = []
+    for weight, grad in workloads.arrays(shapes):
+        params.append(torch.nn.Parameter(torch.tensor(weight, dtype=dtype)))
+        params[-1].grad = torch.tensor(grad, dtype=dtype)
+    return params
+
+
+def ratio(ours, theirs, rounds=9):
+    ours(), theirs()
+    times = interleaved({"ours": ours, "theirs": theirs}, rounds)
+    return times["ours"] / times["theirs"]
+
+
+def variants():
+    params = model(workloads.gpt2(), torch.bfloat16)
+    yield (
+        "int8, bf16 weights ÷ torch on bf16",
+        ratio(slim.AdamW8bit(params).step, fused_adamw(params).step),
+    )
+    params = model(workloads.gpt2())
+    theirs, ours = fused_adamw(params), slim.AdamW8bit(params)
+
+    def clip_and_step():
+        torch.nn.utils.clip_grad_norm_(params, 1.0, foreach=True)
+        theirs.step()
+
+    yield (
+        "int8 with clipping ÷ torch's two calls",
+        ratio(slim.AdamW8bit(params, max_grad_norm=1.0).step, clip_and_step),
+    )
+    late = model(workloads.gpt2())
+    for param in late:  # Squares of these are subnormal, and so are the moments that they leave.
+        param.grad.mul_(1e-17).view(-1)[: param.numel() * 9 // 10] = 0
+    yield "int8 late in training ÷ the usual step", ratio(slim.AdamW8bit(late).step, ours.step)
+    yield (
+        "fp32 late in training ÷ the usual step",
+        ratio(slim.AdamW(late).step, slim.AdamW(params).step),
+    )
+
+
+def scaling():
+    for name, few, many in (
+        ("per parameter, 10× the parameters", [(1024, 1024)] * 12, [(10240, 1024)] * 12),
+        ("per tensor, 10× the tensors", workloads.small(1000), workloads.small(10_000)),
+    ):
+        yield (
+            f"int8 {name}",
+            ratio(slim.AdamW8bit(model(many)).step, slim.AdamW8bit(model(few)).step) / 10,
+        )
+
+
+def in_a_training_loop():
+    layers = [torch.nn.Linear(2048, 2048) for _ in range(16)]
+    network, times = torch.nn.Sequential(*layers), {}
+    optimizers = {
+        "ours": slim.AdamW8bit(network.parameters()),
+        "theirs": fused_adamw(network.parameters()),
+    }
+    for name, optimizer in list(optimizers.items()) * 8:
+        network.zero_grad()
+        network(torch.randn(8, 2048)).square().mean().backward()
+        start = time.perf_counter()
+        optimizer.step()
+        times.setdefault(name, []).append(time.perf_counter() - start)
+    yield (
+        "int8 ÷ torch, each straight after backward",
+        np.median(times["ours"]) / np.median(times["theirs"]),
+    )
+
+
+def family():
+    import bitsandbytes.optim as bnb
+
+    params = model(workloads.gpt2(3))  # 61 million parameters
+    for name, options in (
+        ("AdamW", {}), ("Adam", {}), ("SGD", {"lr": 1e-3, "momentum": 0.9}), ("RMSprop", {}),
+        ("Adagrad", {}), ("Lion", {}), ("AdEMAMix", {}),
+    ):  # fmt: skip
+        ours = getattr(slim, f"{name}8bit")(params, **options).step
+        if kind := getattr(torch.optim, name, None):
+            forms = (
+                [{"foreach": False}, {"foreach": True}] if name == "RMSprop" else [{"fused": True}]
+            )
+            worst = max(ratio(ours, kind(params, **options, **form).step, 5) for form in forms)
+            yield f"{name} int8 ÷ torch's fastest float32", worst
+        theirs = getattr(bnb, f"{name}8bit")(params, **options).step
+        yield f"bitsandbytes ÷ {name} int8", 1 / ratio(ours, theirs, 1)
+
+
+def own_rule():
+    sys.path.insert(0, f"{sys.path[0]}/../examples")
+    from own_rule import TorchAdaBelief
+
+    params = model(workloads.gpt2(3))
+    yield (
+        "examples/own_rule.py ÷ AdamW, int8",
+        ratio(TorchAdaBelief(params, state="int8").step, slim.AdamW8bit(params).step),
+    )
+
+
+def memory():
+    param, grad = np.ones((2, 128 << 20), np.float32)
+    for backend in ("numpy", "portable"):
+        optimizer = ss.AdamW8bit(backend=backend)
+        growth = peak_growth(functools.partial(optimizer.step, param, grad))
+        yield (
+            f"MiB beyond the state, 128M parameters, {backend}",
+            (growth - optimizer.memory_usage()) / 2**20,
+        )
+
+
+def first_step():
+    code = (
+        "import time, numpy; start = time.perf_counter(); import slimstep;"
+        "slimstep.AdamW8bit().step(*numpy.ones((2, 5000), 'f')); print(time.perf_counter() - start)"
+    )
+    runs = [float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(3)]
+    yield "seconds to import and take a first step", np.median(runs)
+
+
+GROUPS = {
+    f.__name__: f
+    for f in (memory, first_step, variants, scaling, in_a_training_loop, family, own_rule)
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", default=list(GROUPS), choices=GROUPS)
+    rows = [(name, f"{x:.2f}") for group in parser.parse_args().only for name, x in GROUPS[group]()]
+    print(table(("measure", "result"), rows))

@@ -1,0 +1,102 @@
+"""Hugging Face Trainer, Accelerate and Lightning."""
+
+import pytest
+import torch
+
+import slimstep.optim as slim
+
+
+def weights(model):
+    return torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+
+
+def test_trainer_with_accumulation_resumes_exactly(tmp_path):
+    import transformers
+
+    data = [{"input_ids": row, "labels": row} for row in torch.arange(320).view(40, 8) % 97]
+
+    def run(**resume):
+        torch.manual_seed(0)
+        config = transformers.GPT2Config(
+            vocab_size=97, n_positions=8, n_embd=64, n_layer=1, n_head=2
+        )
+        arguments = transformers.TrainingArguments(
+            tmp_path, max_steps=6, save_steps=3, per_device_train_batch_size=2,
+            gradient_accumulation_steps=2, learning_rate=1e-2, use_cpu=True, report_to=[],
+        )  # fmt: skip
+        model = transformers.GPT2LMHeadModel(config)
+        trainer = transformers.Trainer(
+            model,
+            arguments,
+            train_dataset=data,
+            optimizer_cls_and_kwargs=(slim.AdamW8bit, {"lr": 1e-2}),
+        )
+        loss = trainer.train(**resume).training_loss
+        optimizer = trainer.optimizer.optimizer
+        assert optimizer.step_count == 6 and optimizer.memory_savings_vs_fp32() > 0.7
+        return weights(model), loss
+
+    (whole, early), (resumed, late) = (
+        run(),
+        run(resume_from_checkpoint=str(tmp_path / "checkpoint-3")),
+    )
+    assert torch.equal(whole, resumed) and late < early
+
+
+def test_accelerate_sees_a_skipped_step_and_resumes(tmp_path):
+    from accelerate import Accelerator
+
+    accelerator = Accelerator(cpu=True)
+    accelerator.scaler = torch.amp.GradScaler("cpu")  # It makes one itself only for a GPU.
+    model = torch.nn.Linear(80, 80)
+    model, optimizer = accelerator.prepare(model, slim.AdamW8bit(model.parameters()))
+
+    def step(value):
+        optimizer.zero_grad()
+        accelerator.backward(model(torch.full((80,), value)).square().mean())
+        optimizer.step()
+        return optimizer.step_was_skipped, weights(model)
+
+    skipped, first = step(1.0)
+    assert not skipped
+    skipped, same = step(torch.inf)
+    assert skipped and torch.equal(first, same)
+    accelerator.save_state(tmp_path)
+    _, wanted = step(2.0)
+    accelerator.load_state(tmp_path)
+    assert torch.equal(step(2.0)[1], wanted)
+
+
+@pytest.mark.filterwarnings("ignore:::lightning")
+def test_lightning_resumes_exactly(tmp_path):
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.layer = torch.nn.Linear(80, 80)
+
+        def training_step(self, x, _):
+            return (self.layer(x) - x).square().mean()
+
+        def configure_optimizers(self):
+            optimizer = slim.AdamW8bit(self.parameters())
+            return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
+
+    def run(epochs, start=None):
+        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        trainer, module = (
+            lightning.Trainer(max_epochs=epochs, accelerator="cpu", gradient_clip_val=1.0, **quiet),
+            Module(),
+        )
+        trainer.fit(
+            module,
+            torch.utils.data.DataLoader(torch.arange(960.0).sin().view(12, 80), 4),
+            ckpt_path=start,
+        )
+        trainer.save_checkpoint(tmp_path / f"{epochs}.ckpt")
+        return weights(module)
+
+    assert not torch.equal(run(1), whole := run(2))
+    assert torch.equal(run(2, tmp_path / "1.ckpt"), whole)

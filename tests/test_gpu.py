@@ -1,0 +1,151 @@
+"""All of the GPU path that can run without a GPU. test_conformance.py runs the kernels on the host."""
+
+import itertools
+import re
+
+import host_gpu
+import numpy as np
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+
+import slimstep as ss
+import slimstep.optim
+from slimstep.backends import DeviceId, Unavailable, registry
+from slimstep.backends.gpu import nvrtc, source, torch_devices
+from slimstep.cli.kernel import default_step_kernel
+from slimstep.core.accumulator import accumulate_kernel
+from slimstep.core.gradients import clip_kernel, scale_kernel
+from slimstep.core.norms import norm_kernel
+from slimstep.core.rules import ADAMW, RULES, SGD
+
+ARCHITECTURES = ("sm_75", "sm_80", "sm_90")
+KERNELS = [
+    default_step_kernel(ADAMW, "int4", "bfloat16", scaled=True),
+    default_step_kernel(ADAMW, "fp16", "float16"),
+    default_step_kernel(ADAMW, "bf16", "bfloat16", amsgrad=True),
+    default_step_kernel(ADAMW, "fp32", "float64"),
+    default_step_kernel(SGD, "int8", "float32", momentum=0.9),
+    *(default_step_kernel(rule, "int8", "float32") for rule in RULES.values() if rule is not ADAMW),
+    norm_kernel("float16", True),
+    scale_kernel("bfloat16"),
+    clip_kernel("float32"),
+    accumulate_kernel("bfloat16"),
+]
+BUILDS = [
+    (default_step_kernel(ADAMW, "int8", "float32"), architecture) for architecture in ARCHITECTURES
+]
+BUILDS += zip(KERNELS, itertools.cycle(ARCHITECTURES))
+
+
+@pytest.mark.parametrize(("kernel", "architecture"), BUILDS, ids=lambda x: getattr(x, "name", x))
+def test_nvrtc_compiles_without_spills(kernel, architecture):
+    cubin, log = nvrtc.compile_cubin(source.source(kernel, "cuda").text, architecture)
+    assert cubin.startswith(b"\x7fELF")
+    assert re.findall(r"(\d+) bytes (?:spill|stack)", log) == ["0", "0", "0"]
+    assert "warning" not in log
+
+
+def test_a_compile_error_is_a_reason_to_fall_back():
+    with pytest.raises(Unavailable, match="nonsense"):
+        nvrtc.compile_cubin("nonsense", "sm_80")
+
+
+def test_other_reasons_to_fall_back(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "6.0")
+    with pytest.raises(Unavailable, match="ROCm"):
+        torch_devices.launcher(scale_kernel("float32"), DeviceId("cuda"))
+    monkeypatch.delattr(torch.mps, "compile_shader")
+    with pytest.raises(Unavailable, match=r"no torch\.mps\.compile_shader"):
+        torch_devices.launcher(scale_kernel("float32"), DeviceId("mps"))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "reason"),
+    [
+        ("lanes = 16", "lanes = 8", "trial run"),
+        ("EACH if (AWAY(j) < at.left)", "EACH if (AWAY(j) <= at.left)", "reach in"),
+        ("#define HELD", "#error broken\n#define HELD", "could not compile"),
+    ],
+)
+def test_a_bad_kernel_warns_once_and_never_sees_the_data(install, rng, old, new, reason):
+    name = f"bad {reason}"
+    install(
+        host_gpu.backend(
+            name, "cuda", registry.by_name("numpy"), lambda text: text.replace(old, new)
+        )
+    )
+    got, wanted, grad = np.zeros(5000, "f"), np.zeros(5000, "f"), rng.standard_normal(5000, "f")
+    optimizer, reference = ss.AdamW8bit(backend=name), ss.AdamW8bit(backend="portable")
+    with pytest.warns(ss.SlimstepWarning, match=f"portable path.*{reason}") as caught:
+        for _ in range(2):
+            optimizer.step(got, grad), reference.step(wanted, grad)
+    assert len(caught) == 1 and not optimizer.last_step.fused
+    np.testing.assert_array_equal(got, wanted)
+
+
+class NoWaiting(TorchFunctionMode):
+    """Fails on whatever would make the host wait for a GPU."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        name = getattr(function, "__name__", "")
+        assert name not in (
+            "item",
+            "tolist",
+            "numpy",
+            "__bool__",
+            "__float__",
+            "__int__",
+            "nonzero",
+        ), name
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.fixture
+def cuda(install):
+    """A backend whose watched values arrive only when the test ends."""
+    base = host_gpu.backend("never waits", "cuda", registry.by_name("torch"))
+    install(type(base)(**{**vars(base), "watch": lambda device: lambda scalar: lambda: None}))
+    return base.name
+
+
+@pytest.mark.parametrize("options", [{}, {"max_grad_norm": 1.0}, {"nonfinite": "skip"}], ids=str)
+def test_a_step_is_one_launch_and_waits_for_nothing(cuda, options):
+    torch.manual_seed(0)
+    grads = torch.randn(4, 5, 4100)
+    grads[2, -1, -1] = torch.inf
+    results = []
+    for backend in (cuda, "portable"):
+        params = [torch.nn.Parameter(torch.zeros(4100)) for _ in range(5)]
+        optimizer = slimstep.optim.AdamW8bit(params, backend=backend, **options)
+        for t, given in enumerate(grads):
+            for param, grad in zip(params, given):
+                param.grad = grad
+            host_gpu.LAUNCHES.clear()
+            if backend == cuda and t:  # The first step waits for the probe.
+                with NoWaiting():
+                    optimizer.step()
+                assert len(host_gpu.LAUNCHES) == 1 + bool(options)  # A guard adds the norm's.
+            elif t == 2 and "nonfinite" not in options:
+                with pytest.warns(ss.SlimstepWarning):
+                    optimizer.step()
+            else:
+                optimizer.step()
+        assert (
+            optimizer.step_count == optimizer.state_dict()["state"][0]["step"] == 4 - bool(options)
+        )
+        results.append(torch.stack(params).detach())
+    assert (results[0] - results[1]).norm() < 1e-3 * results[1].norm()
+
+
+def test_loss_scaling_waits_for_nothing(cuda):
+    optimizer, scaler, param = (
+        ss.AdamW(backend=cuda),
+        ss.LossScaler(8.0, growth_interval=2),
+        torch.zeros(3),
+    )
+    optimizer.step(param, torch.ones(3), scaler=scaler)
+    with NoWaiting():
+        for value in (1.0, torch.inf, torch.inf):
+            optimizer.step(param, scaler.scale_loss(torch.full((3,), value)), scaler=scaler)
+    assert (scaler.scale, optimizer.step_count, optimizer.last_step.skipped) == (4.0, 2, True)

@@ -1,0 +1,105 @@
+"""The public names, the direction of imports, and the wheel."""
+
+import ast
+import importlib.util
+import shutil
+import sys
+import zipfile
+
+import slimstep
+import slimstep.backends
+import slimstep.optax
+import slimstep.optim
+
+FAMILY = "Adagrad Adam AdamW AdEMAMix LAMB LARS Lion Muon RMSprop SGD"
+OPTIMIZERS = {
+    *FAMILY.split(),
+    *(f"{name}8bit" for name in FAMILY.split()),
+    "Adam4bit",
+    "AdamW4bit",
+    "Optimizer",
+}
+
+
+def names(text):
+    return set(text.split())
+
+
+def own(kind, base=object):
+    return {name for name in dir(kind) if not name.startswith("_")} - set(dir(base))
+
+
+def test_the_public_names_are_promises():
+    """Add to these freely. Removing one breaks somebody's program."""
+    assert set(slimstep.__all__) == OPTIMIZERS | names(
+        "CheckpointError DeviceId GradientAccumulator LossScaler LowPrecisionState MultiGradients "
+        "NonFiniteError Rule SlimstepWarning Sparse State clip_by_norm clip_by_value global_norm "
+        "is_finite scale_gradient"
+    )
+    assert set(slimstep.optim.__all__) == OPTIMIZERS
+    assert set(slimstep.optax.__all__) == names(
+        f"{FAMILY.lower()} CompressedState from_rule moments"
+    )
+    assert set(slimstep.backends.__all__) == names(
+        "Backend Batch Buffer DeviceId Kernel Layout Memory Totals Unavailable cpu_launcher hookimpl"
+    )
+    for module in (slimstep, slimstep.optim, slimstep.optax, slimstep.backends):
+        assert all(hasattr(module, name) for name in module.__all__)
+    shared = names(
+        "default_state load memory_savings_vs_fp32 memory_usage moments rule save step_count"
+    )
+    assert own(slimstep.AdamW) == shared | names("load_state_dict state_dict step step_multi")
+    base = slimstep.optim.Optimizer.__base__
+    assert own(slimstep.optim.AdamW, base) == shared | names("step_in_backward torch_state_dict")
+
+
+def test_the_reference_lists_every_public_name(root):
+    text = (root / "docs" / "api.md").read_text()
+    modules = (slimstep, slimstep.optim, slimstep.optax, slimstep.backends)
+    assert [name for module in modules for name in module.__all__ if f"`{name}" not in text] == []
+
+
+def imports(path, source):
+    package = ".".join(("slimstep", *path.relative_to(source).parent.parts))
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_one_way(root):
+    source, seen = root / "src", 0
+    for layer, allowed in (("core", {"core"}), ("backends", {"core", "backends"})):
+        for path in (source / layer).rglob("*.py"):
+            for name in imports(path, source):
+                top, part, *_ = [*name.split("."), ""]
+                if top == "slimstep":
+                    assert part in allowed, f"{path} imports {name}"
+                elif layer == "core":
+                    assert top in {*sys.stdlib_module_names, "array_api_compat"}, (
+                        f"{path} imports {name}"
+                    )
+                seen += 1
+    assert seen > 300
+
+
+def test_the_wheel_holds_everything_and_runs_anywhere(python, root, tmp_path):
+    ignore = shutil.ignore_patterns("__pycache__", "*.egg-info")
+    for name in ("src", "conformance"):
+        shutil.copytree(root / name, tmp_path / "project" / name, ignore=ignore)
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(root / name, tmp_path / "project")
+    project = tmp_path / "project"
+    files = {str(p.relative_to(project)).removeprefix("src/") for p in project.glob("*/**/*.*")}
+    python("-m", "build", "--wheel", "--no-isolation", "project")
+    with zipfile.ZipFile(next(project.glob("dist/*.whl"))) as wheel:
+        assert {
+            name.removeprefix("slimstep/") for name in wheel.namelist() if "dist-info" not in name
+        } == files
+        wheel.extractall(tmp_path / "site")
+    assert str(tmp_path / "site") in python(
+        "-c", "import slimstep.conformance as c; print(c.__file__)"
+    )
+    assert "conforms" in python("-m", "slimstep", "conformance", "-k", "adamw-int8-float32")
