@@ -14,7 +14,6 @@ def ranks(python):
         )
         with concurrent.futures.ThreadPoolExecutor(world) as pool:
             runs = [pool.submit(launch, RANK=str(rank)) for rank in range(world)]
-        assert not [str(run.exception()) for run in runs if run.exception()]
         assert all("finished" in run.result() for run in runs)
 
     return run

@@ -49,7 +49,7 @@ def through_a_file(state):
         (bnb.Adam8bit, slim.Adam, {}),
         (ao.AdamW8bit, slim.AdamW, {"weight_decay": 0.3}),
         (ao.Adam8bit, slim.Adam, {"weight_decay": 0.3}),
-        (ao.AdamW4bit, slim.AdamW, {"amsgrad": True}),
+        (ao.AdamW4bit, slim.AdamW, {"weight_decay": 0.3}),
         (ao.Adam4bit, slim.Adam, {}),
     ],
     ids=lambda x: f"{x.__module__.split('.')[0]}.{x.__name__}" if isinstance(x, type) else "",

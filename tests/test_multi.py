@@ -40,7 +40,7 @@ def test_homes_are_balanced_and_never_move(python):
     code = (
         "import array_api_strict as xp, slimstep; multi = slimstep.MultiGradients()\n"
         "for d in xp.__array_namespace_info__().devices()[2::-1]:\n"
-        f"    multi.add({{n: xp.ones(s, device=d) for n, s in {SIZES}.items()}})\n"
+        f"    multi.add({{n: xp.ones(s, dtype=xp.float32, device=d) for n, s in {SIZES}.items()}})\n"
         f"print({{n: multi.remove(n)[1] for n in {list(first)}}})"
     )
     assert python("-c", code, PYTHONHASHSEED="123").strip() == str(first)

@@ -1,7 +1,7 @@
 """Weights and gradients shaped and sized like a real model's."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,11 @@ def small(count: int = 1000) -> Shapes:
     return [(int(size),) for size in np.random.default_rng(0).integers(64, 4097, count)]
 
 
-MODELS = {"gpt2": gpt2, "small": small, "1b": lambda: gpt2(18, 2048)}
+MODELS: dict[str, Callable[[], Shapes]] = {
+    "gpt2": gpt2,
+    "small": small,
+    "1b": lambda: gpt2(18, 2048),
+}
 
 
 def count(shapes: Shapes) -> int:

@@ -18,13 +18,14 @@ ITEM_BYTES = {
 
 
 @functools.cache
-def _name(dtype: Any, _kind: Any) -> str:
+def _name(_kind: str, dtype: Any) -> str:
+    """`_kind` keeps the cache from comparing one library's dtypes with another's."""
     return str(getattr(dtype, "name", dtype)).rpartition(".")[2]
 
 
 def dtype_name(array: Array) -> str:
     """The dtype as the standard spells it: "float32", "int8"."""
-    return _name(array.dtype, type(array.dtype))
+    return _name(type(array.dtype).__module__, array.dtype)
 
 
 def size_of(array: Array) -> int:

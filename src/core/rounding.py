@@ -80,8 +80,10 @@ def round_to_16_bits(ops: Ops, x: Array, dtype: str, dither: Dither | None) -> A
         carry = 0x7FFF + ((bits >> 16) & 1) if dither is None else dither.low_bits()
         return ops.from_bits((bits + carry) & -0x10000)
     spacing = ops.maximum(bits & 0x7F800000, (127 - 14) << 23) - (10 << 23)
-    units = round_to_integer(ops, x * ops.from_bits((254 << 23) - spacing), dither)
-    return ops.convert(units, "float32") * ops.from_bits(spacing)
+    units = x * ops.from_bits((254 << 23) - spacing)
+    if dither is not None:  # Narrowed, or the sum could round to a tie and move an exact value.
+        units = units + dither.centred(ops) * (1 - 2**-12)
+    return ops.convert(ops.convert(units, "int32"), "float32") * ops.from_bits(spacing)
 
 
 def largest(dtype: str) -> float:

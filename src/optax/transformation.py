@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from inspect import Parameter, Signature
 from typing import Any, NamedTuple
 
 import jax
@@ -168,8 +169,15 @@ def from_rule(
 
 def for_rule(rule: Rule) -> Callable[..., optax.GradientTransformation]:
     def transformation(learning_rate: Any, **options: Any) -> optax.GradientTransformation:
-        return from_rule(rule, learning_rate, **options)
+        given = {name: value for name, value in options.items() if value is not None}
+        return from_rule(rule, learning_rate, **given)
 
+    # optax.inject_hyperparams reads the signature, and would trace any number that it found there.
+    names = [name for name in (*hyperparameters(rule), "state", "min_size", "seed") if name != "lr"]
+    transformation.__signature__ = Signature(  # type: ignore[attr-defined]
+        [Parameter("learning_rate", Parameter.POSITIONAL_OR_KEYWORD)]
+        + [Parameter(name, Parameter.KEYWORD_ONLY, default=None) for name in names]
+    )
     transformation.__name__ = transformation.__qualname__ = rule.name
     transformation.__doc__ = (
         f"`from_rule` for {rule.name}, whose options are {dict(rule.defaults)}."

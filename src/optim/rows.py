@@ -7,7 +7,7 @@ are preceded by the row's phase: the place of its first element within its first
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.functional import pad
@@ -15,6 +15,7 @@ from torch.nn.functional import pad
 from ..core.arrays import ceil_div
 from ..core.errors import CheckpointError
 from ..core.formats import Encoding
+from ..core.kernel import Buffer
 from ..core.portable import widen
 from ..core.records import build
 from ..core.site import Site
@@ -49,6 +50,11 @@ class Grid(NamedTuple):
         return torch.arange(self.rows, device=device) * self.width
 
 
+def _dtype(buffer: Buffer) -> Any:
+    """16-bit floats go by their own dtype here, as collectives cannot carry int16."""
+    return getattr(torch, buffer.element if "float" in buffer.element else buffer.held_as)
+
+
 def _repack(codes: torch.Tensor, count: int, rows: int) -> torch.Tensor:
     """Take `count` nibbles from each row of `codes`, and pack them as `rows` rows."""
     nibbles = torch.stack([codes & 15, codes >> 4], dim=2).flatten(1)[:, :count].reshape(rows, -1)
@@ -71,20 +77,24 @@ def to_rows(grid: Grid, flat: Arrays) -> dict[str, torch.Tensor]:
             arrays[name] = _repack(array[None], grid.rows * grid.width, grid.rows)
         else:
             arrays[name] = array.view(grid.rows, -1)
+        arrays[name] = arrays[name].view(_dtype(buffer))
     return arrays
 
 
 def from_rows(name: str, site: Site, grid: Grid, arrays: Arrays) -> dict[str, torch.Tensor]:
     """Exact if the blocks fall as they did when saved; otherwise the values are encoded anew."""
     coded, size = grid.coded, grid.rows * grid.width
-    forms = {part: (tuple(array.shape), str(array.dtype)) for part, array in arrays.items()}
+    forms = {part: (tuple(array.shape), array.dtype) for part, array in arrays.items()}
     wanted = {
-        part: ((grid.rows, grid.columns(part)), f"torch.{buffer.held_as}")
+        part: ((grid.rows, grid.columns(part)), _dtype(buffer))
         for part, buffer in coded.buffers.items()
     }
     if forms != wanted:
         raise CheckpointError(f"the state of {name!r} has the arrays {forms}; wanted {wanted}")
-    arrays = {part: site.adopt(array) for part, array in arrays.items()}
+    arrays = {
+        part: site.adopt(arrays[part]).view(getattr(torch, buffer.held_as))
+        for part, buffer in coded.buffers.items()
+    }
     scales = {part: arrays[part] for part, buffer in coded.buffers.items() if buffer.per == "block"}
     flat = {part: array.reshape(-1) for part, array in arrays.items()}
     for part, buffer in coded.buffers.items():

@@ -21,15 +21,20 @@ SHAPES = [(5, 1300), (1, 8192), (6, 1024), (301, 15), (4099,), (3,)]
 FORMATS = {"fp32": 1e-6, "fp16": 1e-3, "int8": 0.02, "int4": 0.3}
 
 
-class Model(nn.ParameterList):
+class Model(nn.Module):
     def __init__(self, shapes=SHAPES):
         torch.manual_seed(0)
-        super().__init__([torch.randn(shape) for shape in shapes])
+        super().__init__()
+        for number, shape in enumerate(shapes):
+            self.register_parameter(str(number), nn.Parameter(torch.randn(shape)))
 
     def forward(self, seed):
         """A loss whose gradient is the same on any number of ranks, and at any weights."""
         generator = torch.Generator().manual_seed(seed)
-        return sum((p * torch.randn(p.shape, generator=generator).to(p.dtype)).sum() for p in self)
+        return sum(
+            (p * torch.randn(p.shape, generator=generator).to(p.dtype)).sum()
+            for p in self.parameters()
+        )
 
 
 def sharded(shapes=SHAPES):
@@ -122,7 +127,7 @@ def every_rank_skips():
     optimizer = slim.AdamW8bit(model.parameters(), nonfinite="skip")
     model(0).backward()
     if RANK == 1:
-        model[0].grad.to_local()[0, 0] = torch.inf
+        next(model.parameters()).grad.to_local()[0, 0] = torch.inf
     optimizer.step()
     assert optimizer.last_step.skipped and not optimizer.state
 

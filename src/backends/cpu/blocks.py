@@ -31,6 +31,7 @@ class Context:
     #: Elements per iteration, and per register. Several registers' worth hides latency.
     width: int
     register: int
+    avx2: bool
     uniforms: dict[Node, Value] = field(default_factory=dict)
     tables: dict[Node, Value] = field(default_factory=dict)
     totals: list[Variable] = field(default_factory=list)
@@ -95,17 +96,18 @@ class Blocks:
         sums = {
             i: f.variable(constant(0, TYPES[n.dtype], TOTAL_LANES)) for i, n in self.totals.items()
         }
-        probes = {
-            node: f.variable(constant(0, TYPES[node.dtype], self.context.register))
+        by_dtype = {
+            node.dtype: f.variable(constant(0, TYPES[node.dtype], self.context.register))
             for node in self.program.assumed
         }
+        probes = {node: by_dtype[node.dtype] for node in self.program.assumed}
         loops = [stage for stage, used in enumerate(uses) if used]
         for stage, used in enumerate(uses):
             self._block_arithmetic(stage)
             if used:
                 self._stage(stage, used, sums, probes, loops.index(stage), len(loops))
             if stage + 1 == self.commit:
-                for probe in probes.values():  # A sum that met a NaN or an infinity stays one.
+                for probe in by_dtype.values():  # A sum that met a NaN or an infinity stays one.
                     x = probe.get()
                     finite = f.binary(
                         "fcmp oeq", f.binary("fsub", x, x), constant(0, x.element, x.width)
@@ -237,6 +239,13 @@ class Blocks:
                 assert self.length
                 limit = f.splat(f.cast("trunc", self.length, "i32"), width)
                 x = f.binary("icmp slt", f.count_from(index, width), limit)
+            elif self.context.avx2 and (code := self._zero_code(node)) is not None:
+                pairs = zip(f.split(values[node.args[2]], 8), f.split(values[code], 8))
+                parts = [
+                    f.call("llvm.x86.avx2.psign.d", [f.cast("bitcast", x, "i32"), sign], "i32", 8)
+                    for x, sign in pairs
+                ]
+                x = f.cast("bitcast", f.join(*parts), TYPES[node.dtype])
             else:
                 x = f.operation(node, [values[arg] for arg in node.args])
             values[node] = x
@@ -245,6 +254,15 @@ class Blocks:
         for name, (node, due) in self.stores.items():
             if due == stage:
                 storage.store(f, *element_of(name), values[node])
+
+    def _zero_code(self, node: Node) -> Node | None:
+        """The unsigned code, if the node is `where(code == 0, 0, x)`: one instruction in AVX2."""
+        if node.op != "select" or node.args[0].op != "eq" or self.stages[node]:
+            return None
+        code, *zeros = *node.args[0].args, node.args[1]
+        unsigned = code.op == "load" and self.kernel.buffers[code.detail].element.startswith("u")
+        plain = all(zero.op == "constant" and zero.detail == 0 for zero in zeros)
+        return code if unsigned and plain and node.dtype != "float64" else None
 
     def _prefetch(self, index: Value, turn: int, turns: int) -> None:
         """Fetch this loop's share of what is needed soon, so that memory is busy in every stage."""

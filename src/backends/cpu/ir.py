@@ -98,6 +98,13 @@ class Function:
     def split(self, x: Value, width: int) -> list[Value]:
         return [self.shuffle(x, range(at, at + width)) for at in range(0, x.width, width)]
 
+    def join(self, low: Value, high: Value) -> Value:
+        width = 2 * low.width
+        mask = ", ".join(f"i32 {lane}" for lane in range(width))
+        return self.let(
+            f"shufflevector {low}, {high}, <{width} x i32> <{mask}>", low.element, width
+        )
+
     def splat(self, x: Value, width: int) -> Value:
         if not x.name.startswith("%"):
             return Value(f"splat ({x})", x.element, width)

@@ -1,12 +1,13 @@
 """Arithmetic on hyperparameters. It stays out of kernels, and is redone in float64 at each call."""
 
+import numbers
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ...core.arrays import Scalar
 from ...core.errors import Unavailable
-from ...core.ops import SCALARS, is_number
+from ...core.ops import SCALARS
 
 _OPERATORS = ("add", "sub", "mul", "truediv", "pow", "mod", "lt", "le", "gt", "ge", "eq", "ne")
 
@@ -60,7 +61,7 @@ for _name in _OPERATORS:
 
 
 def is_scalar(value: object) -> bool:
-    return isinstance(value, Host) or is_number(value)
+    return isinstance(value, (Host, numbers.Real))
 
 
 class Symbols(dict[str, Host]):

@@ -159,12 +159,26 @@ class Program:
     assumed: list[Node]
 
     def stages(self) -> dict[Node, int]:
-        """For each node, how many block reductions have to finish before it can be computed."""
+        """For each node, how many block reductions finish before it is computed.
+
+        That is as early as can be, unless waiting saves keeping a value from stage to stage.
+        """
         stages: dict[Node, int] = {}
         for node in self.nodes:
             stages[node] = max((stages[arg] for arg in node.args), default=0) + (
                 node.op in REDUCTIONS
             )
+        roots = {*self.stores.values(), *self.totals, *self.assumed}
+        uses: dict[Node, list[int]] = {node: [] for node in self.nodes}
+        for node in self.nodes:
+            for arg in node.args:
+                uses[arg].append(stages[node] - (node.op in REDUCTIONS))
+        for node in self.nodes:
+            operands = [arg for arg in node.args if arg.level == Level.LANE]
+            if node.level == Level.LANE and operands and node not in roots:
+                due = min(uses[node])
+                if all(due in uses[arg] for arg in operands):
+                    stages[node] = due
         return stages
 
 
