@@ -166,7 +166,8 @@ def test_bad_parameters_are_named():
     [
         ("lr", -1.0), ("lr", float("nan")), ("lr", "0.1"), ("betas", (0.9, 1.0)), ("betas", 0.9),
         ("eps", -1.0), ("weight_decay", float("inf")), ("amsgrad", "yes"), ("state", "int3"),
-        ("min_size", -1), ("max_grad_norm", -1.0), ("nonfinite", "ignore"), ("seed", 0.5),
+        ("min_size", -1), ("max_grad_norm", -1.0), ("max_grad_norm", 0),
+        ("nonfinite", "ignore"), ("seed", 0.5),
     ],
 )  # fmt: skip
 def test_a_bad_option_is_refused_at_the_start_and_later(name, value):

@@ -293,3 +293,23 @@ def test_stepping_during_backward_refuses_global_guards(option):
     vars(optimizer).update(option)
     with pytest.raises(ValueError, match=next(iter(option))):
         backward(model, 0)
+
+
+def test_a_frozen_parameter_may_be_anything():
+    model = network()
+    absent = nn.Parameter(torch.empty(3, device="meta"), requires_grad=False)
+    codes = nn.Parameter(torch.ones(3, dtype=torch.bool), requires_grad=False)
+    optimizer = slim.AdamW8bit([absent, codes, *model.parameters()])
+    train(model, optimizer, [0])
+    assert list(optimizer.state_dict()["state"]) == [2, 3, 4, 5]
+
+
+def test_muon_under_autocast():
+    def moved(autocast):
+        param = nn.Parameter(torch.zeros(16, 16))
+        param.grad = torch.eye(16)
+        with torch.autocast("cpu", enabled=autocast):
+            slim.Muon([param]).step()
+        return param.detach()
+
+    torch.testing.assert_close(moved(True), moved(False), rtol=0.1, atol=0)

@@ -1,7 +1,6 @@
 """Gradient utilities. Each takes one array or a tree, on any mix of devices; None leaves pass."""
 
 import functools
-import math
 from collections.abc import Callable, Hashable, Mapping
 
 from . import tree
@@ -12,7 +11,7 @@ from .kernel import Buffer, Kernel
 from .norms import rescaled
 from .ops import Ops
 from .rounding import round_to_16_bits
-from .rule import as_float
+from .rule import as_float, as_limit
 from .site import Site, chosen_backend, entered, float_dtype, site_of
 from .survey import Bundle, Survey, clip_factor, culprits, listed, survey
 from .tree import Tree
@@ -125,7 +124,7 @@ def clip_by_norm(grads: Tree, max_norm: float, *, backend: str | None = None) ->
     Gradients that are not finite have no direction to keep. They come back unchanged, with a
     warning, for the optimizer or a loss scaler to deal with.
     """
-    limit = _bound(max_norm, "max_norm")
+    limit = as_limit(max_norm, "max_norm")
     if limit < 0:
         raise ValueError(f"max_norm must be at least 0, got {limit}")
     leaves = _Leaves(grads, backend)
@@ -141,11 +140,7 @@ def clip_by_value(
     grads: Tree, min_value: float, max_value: float, *, backend: str | None = None
 ) -> Tree:
     """Bring each element within the bounds, in place where writable. A NaN stays a NaN."""
-    low, high = _bound(min_value, "min_value"), _bound(max_value, "max_value")
+    low, high = as_limit(min_value, "min_value"), as_limit(max_value, "max_value")
     if low > high:
         raise ValueError(f"min_value {low} is above max_value {high}")
     return _Leaves(grads, backend).transform(clip_kernel, low=low, high=high)
-
-
-def _bound(value: float, name: str) -> float:
-    return value if value in (math.inf, -math.inf) else as_float(value, name)

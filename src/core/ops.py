@@ -15,17 +15,14 @@ from array_api_compat import array_namespace, device
 from . import bits
 from .arrays import Array, Namespace, Scalar
 
-_ON_NUMBERS: dict[str, Callable[..., Any]] = {
+_FROM_MATH = "ceil cos exp expm1 floor hypot isfinite log log1p log2 log10 pow sin sqrt tanh"
+ON_NUMBERS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(math, name) for name in _FROM_MATH.split()},
     "abs": abs,
-    "exp": math.exp,
-    "expm1": math.expm1,
-    "hypot": math.hypot,
-    "isfinite": math.isfinite,
-    "log": math.log,
     "maximum": max,
     "minimum": min,
     "sign": lambda x: (x > 0) - (x < 0),
-    "sqrt": math.sqrt,
+    "square": lambda x: x * x,
 }
 
 
@@ -53,10 +50,10 @@ class Ops:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        if name not in _ON_NUMBERS:
+        if name not in ON_NUMBERS:
             return getattr(self._xp, name)
         return lambda *args: (
-            _ON_NUMBERS[name](*args) if all(map(is_number, args)) else self._call(name, *args)
+            ON_NUMBERS[name](*args) if all(map(is_number, args)) else self._call(name, *args)
         )
 
     def _call(self, name: str, *args: Any) -> Array:

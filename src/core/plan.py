@@ -88,23 +88,26 @@ class Plan:
         self.sources: dict[int, list[int]] = {}
         self.sites: dict[int, Site] = {}
         owners: dict[Hashable, int] = {}
+        # Kept so that the ids in the signature are not reused.
+        self._alive: list[Any] = [work.records]
         for index, (name, param, grad) in enumerate(zip(work.names, work.params, work.grads)):
-            if param is None and grad is None:
-                continue
-            site = site_of(param, backend, f"parameter {name!r}")
-            if site.entries(param):
-                raise TypeError(f"parameter {name!r} is sparse; wanted a dense array")
-            owner = index
-            if dtype_name(param) in ITEM_BYTES and (same := identity(site, param)):
-                owner = owners.setdefault(same, index)
+            try:
+                site = site_of(param, backend, f"parameter {name!r}")
+                if site.entries(param):
+                    raise TypeError(f"parameter {name!r} is sparse; wanted a dense array")
+                same = identity(site, param)
+            except (TypeError, ValueError):
+                if grad is None:  # What is frozen may be anything: quantised, offloaded, absent.
+                    continue
+                raise
+            owner = owners.setdefault(same, index) if same else index
+            self._alive += [param] if same else []
             if grad is not None:
                 check_gradient(name, site, param, grad, backend)
                 self.sources.setdefault(owner, []).append(index)
                 self.sites[owner] = site
         stepped = {work.names[i]: (site, work.params[i]) for i, site in self.sites.items()}
         self._written = Written(check_disjoint(stepped, "parameter"))
-        # Kept so that the ids in the signature are not reused.
-        self._alive = [work.records, [work.params[index] for index in owners.values()]]
 
         self._formats: dict[int, str | Sparse] = {}
         #: The parameters whose gradient has to be put together first.

@@ -89,6 +89,11 @@ def as_float(value: Any, name: str, least: float = -math.inf) -> float:
     return number
 
 
+def as_limit(value: Any, name: str) -> float:
+    """A bound, which may be infinite."""
+    return float(value) if value in (math.inf, -math.inf) else as_float(value, name)
+
+
 def checked(rule: Rule, values: Mapping[str, Any]) -> dict[str, Any]:
     """The rule's hyperparameters out of `values`, as plain Python values."""
     plain: dict[str, Any] = {}

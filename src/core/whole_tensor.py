@@ -47,7 +47,14 @@ def step_matrix(launch: Launch, batch: Batch, position: int) -> Totals | None:
     arrays["matrix"] = site.zeros(tuple(arrays["param"].shape), spec.real)
     run_one(site, terms_kernel(spec), arrays, size, scalars)
     h = hyper_view(spec.rule, spec.variant, scalars)
-    arrays["matrix"] = spec.rule.matrix[1](site.ops(), arrays["matrix"], h)
+    result = spec.rule.matrix[1](site.ops(), arrays["matrix"], h)
+    if result.shape != arrays["matrix"].shape:
+        raise ValueError(
+            f"the matrix function of {spec.rule.name!r} returned shape {tuple(result.shape)}; "
+            f"wanted {tuple(arrays['matrix'].shape)}"
+        )
+    # Under torch.autocast, products come back narrower than the kernel reads them.
+    arrays["matrix"] = site.xp.astype(result, arrays["matrix"].dtype, copy=False)
     totals = run_one(site, step_kernel(spec), arrays, size, scalars, batch.keys[position])
     for name, column in batch.arrays.items():
         column[position] = arrays[name]

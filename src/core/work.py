@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 from .arrays import Array, Scalar
 from .formats import Sparse, check_format
 from .records import Record
-from .rule import Settings, as_float
+from .rule import Settings, as_limit
 from .validation import is_count
 
 StateOption: TypeAlias = str | Sparse | Callable[[str, Array], str | Sparse]
@@ -65,7 +65,9 @@ class Policy:
 
     def __post_init__(self) -> None:
         if self.max_grad_norm is not None:
-            limit = as_float(self.max_grad_norm, "max_grad_norm", 0)
+            limit = as_limit(self.max_grad_norm, "max_grad_norm")
+            if limit <= 0:
+                raise ValueError(f"max_grad_norm must be above 0, or None not to clip; got {limit}")
             object.__setattr__(self, "max_grad_norm", limit)
         if self.nonfinite not in NONFINITE:
             raise ValueError(f"nonfinite must be one of {NONFINITE}, got {self.nonfinite!r}")

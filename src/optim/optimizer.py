@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -17,10 +17,9 @@ from ..core.work import Policy, Storage, Work
 from . import options as peers
 from . import sharding, state_dicts
 from .backward import InBackward
-from .migrate import is_bitsandbytes
+from .groups import STORAGE_KEYS, loaded_groups
 from .state_dicts import Live
 
-_STORAGE_KEYS = ("state", "min_size")
 _POLICY_KEYS = ("max_grad_norm", "nonfinite", "backend", "seed")
 
 
@@ -98,7 +97,7 @@ class Optimizer(torch.optim.Optimizer):
         return self._storage.state if isinstance(self._storage.state, str) else self.default_state
 
     def _storage_of(self, group: Mapping[str, Any]) -> Storage:
-        return Storage(*(group.get(name, getattr(self._storage, name)) for name in _STORAGE_KEYS))
+        return Storage(*(group.get(name, getattr(self._storage, name)) for name in STORAGE_KEYS))
 
     def _parameters(self) -> tuple[list[str], list[Any], list[int]]:
         """Every parameter's name, itself and its group. One with no name goes by its number."""
@@ -233,7 +232,7 @@ class Optimizer(torch.optim.Optimizer):
             raise TypeError(f"only Adam and AdamW export to torch, not {self.rule.name}")
         state = self._state_dict(state_dicts.as_torch)
         for group in state["param_groups"]:
-            for name in ("rule", "version", *_STORAGE_KEYS):
+            for name in ("rule", "version", *STORAGE_KEYS):
                 group.pop(name, None)
             group["decoupled_weight_decay"] = self.rule.name == "adamw"
         return state
@@ -247,7 +246,7 @@ class Optimizer(torch.optim.Optimizer):
 
         # torch's loader would cast state to each weight's dtype, so it gets only the groups.
         def take(_: object, state: Mapping[str, Any]) -> dict[str, Any]:
-            groups = self._loaded_groups(state)
+            groups = loaded_groups(self.rule, self.param_groups, state)
             numbers = [number for group in groups for number in group["params"]]
             for number, name, param, group in zip(numbers, *self._parameters()):
                 if record := state["state"].get(number):
@@ -267,42 +266,6 @@ class Optimizer(torch.optim.Optimizer):
             self.register_load_state_dict_post_hook(install, prepend=True),
         ):
             super().load_state_dict(dict(state_dict))
-
-    def _loaded_groups(self, state: Mapping[str, Any]) -> list[dict[str, Any]]:
-        stored = state.get("param_groups")
-        if not (isinstance(state.get("state"), Mapping) and isinstance(stored, Sequence)):
-            raise CheckpointError(
-                "not an optimizer's state dict: wanted 'state' and 'param_groups'"
-            )
-        sizes, wanted = (
-            [len(g.get("params", ())) for g in gs] for gs in (stored, self.param_groups)
-        )
-        if sizes != wanted:
-            raise CheckpointError(
-                f"the checkpoint is another model's: its groups have {sizes} parameters; wanted {wanted}"
-            )
-        decoupled = any(
-            isinstance(s, Mapping) and is_bitsandbytes(s) for s in state["state"].values()
-        )
-        groups = []
-        for old, group in zip(self.param_groups, stored):
-            snapshot.check_version(group.get("version", snapshot.VERSION))
-            snapshot.check_rule(self.rule, group.get("rule", self.rule.name))
-            dropped = (*peers.FOREIGN_KEYS, *_STORAGE_KEYS)
-            merged = old | {name: value for name, value in group.items() if name not in dropped}
-            # bitsandbytes decouples weight decay in its Adam too.
-            if "decoupled_weight_decay" in group or decoupled:
-                try:
-                    peers.check_decay(
-                        self.rule,
-                        group.get("decoupled_weight_decay", True),
-                        merged.get("weight_decay", 0),
-                    )
-                except ValueError as error:
-                    raise CheckpointError(f"the checkpoint's {error}") from None
-            values = snapshot.stored_hyperparameters(self.rule, merged)
-            groups.append(merged | values)
-        return groups
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the state as a safetensors file, which `slimstep.Optimizer.load` can read too."""

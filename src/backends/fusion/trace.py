@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ...core.errors import Unavailable
 from ...core.kernel import Buffer, Kernel
-from ...core.ops import SCALARS, Ops, is_number
+from ...core.ops import ON_NUMBERS, SCALARS, Ops, is_number
 from .graph import REDUCTIONS, Graph, Level, Node
 from .host import Host, Symbols, is_scalar
 
@@ -39,7 +39,7 @@ class _Tracer(Ops):
 
     def __getattr__(self, name: str) -> Any:
         def call(*args: Any, **keywords: Any) -> Any:
-            if args and all(map(is_scalar, args)) and not keywords:
+            if name in ON_NUMBERS and all(map(is_scalar, args)):
                 numbers = all(map(is_number, args))
                 return getattr(SCALARS, name)(*args) if numbers else Host.call(name, *args)
             if name not in _OPERATIONS:

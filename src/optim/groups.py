@@ -1,0 +1,49 @@
+"""The parameter groups of a state dict that is being loaded."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..core import snapshot
+from ..core.errors import CheckpointError
+from ..core.rule import Rule
+from .migrate import is_bitsandbytes
+from .options import FOREIGN_KEYS, check_decay
+
+#: A group may set these, and loading leaves them as they are.
+STORAGE_KEYS = ("state", "min_size")
+
+
+def loaded_groups(
+    rule: Rule, current: Sequence[dict[str, Any]], state: Mapping[str, Any]
+) -> list[dict[str, Any]]:
+    """The stored groups, checked, with anything that they lack taken from the current ones."""
+    stored, records = state.get("param_groups"), state.get("state")
+    if not (
+        isinstance(records, Mapping)
+        and isinstance(stored, Sequence)
+        and all(isinstance(group, Mapping) for group in stored)
+    ):
+        raise CheckpointError("not an optimizer's state dict: wanted 'state' and 'param_groups'")
+    sizes = [len(group.get("params", ())) for group in stored]
+    if sizes != (wanted := [len(group["params"]) for group in current]):
+        raise CheckpointError(
+            f"the checkpoint is another model's: its groups have {sizes} parameters; "
+            f"wanted {wanted}"
+        )
+    # bitsandbytes decouples weight decay in its Adam too, and does not say so.
+    from_bitsandbytes = any(isinstance(r, Mapping) and is_bitsandbytes(r) for r in records.values())
+    groups = []
+    for old, group in zip(current, stored):
+        snapshot.check_version(group.get("version", snapshot.VERSION))
+        snapshot.check_rule(rule, group.get("rule", rule.name))
+        merged = old | {k: v for k, v in group.items() if k not in (*FOREIGN_KEYS, *STORAGE_KEYS)}
+        merged |= snapshot.stored_hyperparameters(rule, merged)
+        if "decoupled_weight_decay" in group or from_bitsandbytes:
+            try:
+                check_decay(
+                    rule, group.get("decoupled_weight_decay", True), merged.get("weight_decay", 0)
+                )
+            except ValueError as error:
+                raise CheckpointError(f"the checkpoint's {error}") from None
+        groups.append(merged)
+    return groups
