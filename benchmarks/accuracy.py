@@ -20,8 +20,8 @@ from slimstep.cli.table import table
 #: no trust ratio, so there is nothing of theirs to compare in those rows.
 RULES = {
     "AdamW": (slim.AdamW, {}, bnb.AdamW8bit),
-    "AdamW, amsgrad": (slim.AdamW, {"amsgrad": True}, None),
-    "SGD, momentum 0.9": (slim.SGD, {"lr": 1.0, "momentum": 0.9}, bnb.SGD8bit),
+    "amsgrad": (slim.AdamW, {"amsgrad": True}, None),
+    "SGD": (slim.SGD, {"lr": 1.0, "momentum": 0.9}, bnb.SGD8bit),
     "RMSprop": (slim.RMSprop, {}, bnb.RMSprop8bit),
     "Adagrad": (slim.Adagrad, {}, bnb.Adagrad8bit),
     "Lion": (slim.Lion, {}, bnb.Lion8bit),
@@ -93,7 +93,8 @@ def main():
             results.setdefault(rule, {})[name] = {"each": each, "sum": total}
             rows.append((rule, name, f"{each:.3g}", f"{total:.3g}"))
     print(table(("rule", "optimizer", "error of an update", "error of their sum"), rows))
-    save("accuracy", results)
+    if "AdamW" in results:
+        save("accuracy", results["AdamW"])
 
 
 if __name__ == "__main__":

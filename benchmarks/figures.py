@@ -18,7 +18,7 @@ def load(name):
 
 
 def comparison():
-    speed, errors = load("bench"), load("accuracy")["AdamW"]
+    speed, errors = load("bench"), load("accuracy")
     speed["float32"], errors["float32"] = speed["torch fused float32"], {"each": 0}
     names = [name for name in COLOURS if name in speed]
     figure, axes = plt.subplots(1, 3, figsize=(11, 2.7), sharey=True, layout="constrained")

@@ -40,7 +40,7 @@ def exact_overlap(
             "data": (address(array) - origin + 2**47, True),
             "shape": tuple(array.shape),
             "strides": layout(array).strides,
-            "typestr": f"|V{ITEM_BYTES[dtype_name(array)]}",
+            "typestr": f"<i{ITEM_BYTES[dtype_name(array)]}",
         }
         return np.asarray(types.SimpleNamespace(__array_interface__=interface))
 
