@@ -120,14 +120,16 @@ def own_rule():
 
 
 def memory():
+    """A first step on 128M parameters. The last takes another rule, so it too has to compile."""
     param, grad = np.ones((2, 128 << 20), np.float32)
-    for backend in ("numpy", "portable"):
-        optimizer = ss.AdamW8bit(backend=backend)
+    for backend, name in (
+        ("portable", "portable"),
+        ("numpy", "fused, loading LLVM"),
+        ("numpy", "fused, LLVM loaded"),
+    ):
+        optimizer = (ss.Adam8bit if "loaded" in name else ss.AdamW8bit)(backend=backend)
         growth = peak_growth(functools.partial(optimizer.step, param, grad))
-        yield (
-            f"MiB beyond the state, 128M parameters, {backend}",
-            (growth - optimizer.memory_usage()) / 2**20,
-        )
+        yield f"MiB beyond the state, {name}", (growth - optimizer.memory_usage()) / 2**20
 
 
 def first_step():

@@ -1,6 +1,7 @@
 """The torch backend: the CPU, CUDA and Apple's MPS."""
 
 import contextlib
+import operator
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -65,14 +66,15 @@ def _is_sparse(tensor: Array) -> bool:
     return tensor.layout is not sys.modules["torch"].strided
 
 
-def _address(tensor: Array) -> int:
-    try:
-        if tensor.is_mps:  # Its pointer names a buffer object, so each is given a range of its own.
-            offset = tensor.storage_offset() * tensor.element_size()
-            return (tensor.untyped_storage().data_ptr() << 48) + offset  # type: ignore[no-any-return]
-        return tensor.data_ptr()  # type: ignore[no-any-return]
-    except RuntimeError:  # A sparse tensor has no single address.
-        return 0
+def _address_on_a_mac(tensor: Array) -> int:
+    """On MPS a pointer names a buffer object, so each buffer is given a range of its own."""
+    if not tensor.is_mps:
+        return int(tensor.data_ptr())
+    offset = tensor.storage_offset() * tensor.element_size()
+    return int((tensor.untyped_storage().data_ptr() << 48) + offset)
+
+
+_address = _address_on_a_mac if sys.platform == "darwin" else operator.methodcaller("data_ptr")
 
 
 def _layout(tensor: Array) -> Layout:
@@ -120,7 +122,7 @@ def _compile(kernel: Kernel, device: DeviceId) -> Launcher | None:
         launch = torch_devices.launcher(kernel, device)
     else:
         return None
-    written = kernel.written
+    written = [name for name in kernel.written if name in ("param", "x")]  # The user's own.
 
     def launch_and_tell_autograd(batch: Batch) -> Totals | None:
         totals = launch(batch)

@@ -139,10 +139,11 @@ class Engine:
         return totals or result
 
     def _count(self, plan: Plan, work: Work, live: Scalar) -> None:
-        after: dict[Any, int | Pending] = {}
-        for record in map(work.records.__getitem__, plan.sites):
-            count = record["step"]
-            record["step"] = after.get(count) or after.setdefault(count, advanced(count, live))
+        held = list(map(work.records.__getitem__, plan.sites))
+        counts = [record["step"] for record in held]
+        after = {count: advanced(count, live) for count in set(counts)}
+        for record, count in zip(held, counts):
+            record["step"] = after[count]
         self.step_count = advanced(self.step_count, live)
 
     def _report_masked(

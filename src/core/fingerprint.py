@@ -57,4 +57,7 @@ def forms(arrays: Sequence[Array], backend: str | None) -> tuple[list[type], lis
 
 def places(arrays: Sequence[Array], backend: str | None) -> list[Any]:
     """Changes if a writable array's memory does, provided that the arrays are kept alive."""
-    return _read(arrays, backend, 1)
+    try:
+        return _read(arrays, backend, 1)
+    except RuntimeError:  # One has no address, such as a frozen sparse tensor.
+        return [places([array], backend) for array in arrays] if len(arrays) > 1 else [None]

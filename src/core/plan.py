@@ -1,5 +1,6 @@
 """Check a step's inputs and sort them into launches. A plan is kept while they stay the same."""
 
+import itertools
 import operator
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -35,6 +36,8 @@ class Launch:
     #: The state's arrays, and the addresses of those and of the parameters, by buffer name.
     state: dict[str, list[Array]] = field(default_factory=dict)
     addresses: dict[str, list[int]] = field(default_factory=dict)
+    #: The gradients' addresses when they were last found to lie apart from the weights.
+    apart: list[int] = field(default_factory=list)
 
     def pick(self, column: Sequence[Any]) -> list[Any]:
         return list(map(column.__getitem__, self.members))
@@ -42,7 +45,7 @@ class Launch:
     def state_is_current(self, work: Work) -> bool:
         held, memory = self.pick(work.records), self.site.backend.memory
         for name, arrays in self.state.items():
-            if not all(map(operator.is_, [record.get(name) for record in held], arrays)):
+            if not all(map(operator.is_, map(dict.get, held, itertools.repeat(name)), arrays)):
                 return False
             if name in self.addresses and memory and memory.moves:  # noqa: SIM102
                 if list(map(memory.address, arrays)) != self.addresses[name]:
@@ -186,7 +189,10 @@ class Plan:
                 if 0 in starts:
                     name = work.names[launch.members[starts.index(0)]]
                     raise ValueError(f"the gradient of {name!r} has had its storage freed")
-                aliased = self._written.touching(site.id, starts, launch.grad_bytes)
+                aliased = []
+                if starts != launch.apart:
+                    aliased = self._written.touching(site.id, starts, launch.grad_bytes)
+                    launch.apart = [] if aliased else starts
             else:
                 aliased = [i for i, grad in enumerate(given) if self._is_written(site, grad, work)]
             for position in aliased:  # A gradient that is also a weight: read it before the step.

@@ -138,7 +138,9 @@ class Optimizer(torch.optim.Optimizer):
         self, engine: Engine, names: list[str], params: list[Any], groups: list[int]
     ) -> StepReport:
         held: list[Any] = list(map(self.state.get, params))
-        blank = [i for i, record in enumerate(held) if type(record) is not Live or not record]
+        blank = []
+        if set(map(type, held)) != {Live} or not all(held):
+            blank = [i for i, record in enumerate(held) if type(record) is not Live or not record]
         for index in blank:
             record, param = held[index], params[index]
             if record:  # Put there from outside, as ZeroRedundancyOptimizer and Lightning do.
