@@ -38,7 +38,7 @@ if __name__ == "__main__":
     runs |= {
         f"slimstep {s}": Run(slimstep.optax.adamw(1e-3, state=s)) for s in ("fp32", "int8", "int4")
     }
-    times, size = interleaved(runs, 7), workloads.count(SHAPES)
+    times, size = interleaved(runs, 3), workloads.count(SHAPES)
     rows = [
         (
             name,

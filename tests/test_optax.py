@@ -67,6 +67,15 @@ def test_it_is_the_cores_optimizer(kind, state, options, grads):
     assert sum(leaf.nbytes for leaf in jax.tree.leaves(final)) == optimizer.memory_usage() + 4
 
 
+def test_a_tensor_of_several_pieces(rng):
+    grads = rng.standard_normal((3, 2**18 + 301), "f")
+    got, _ = run(slimstep.optax.adamw(0.1, state="int4"), jnp.ones(grads.shape[1]), grads)
+    optimizer, wanted = ss.AdamW4bit(0.1), np.ones(grads.shape[1], "f")
+    for grad in grads:
+        optimizer.step(wanted, grad)
+    assert np.mean(np.abs(got - wanted) > 1e-5) < 1e-3
+
+
 def test_bfloat16_weights_keep_their_stochastic_rounding():
     got, _ = run(
         slimstep.optax.sgd(1e-4), jnp.ones(4096, "bfloat16"), jnp.ones((100, 4096), "bfloat16")

@@ -53,11 +53,38 @@ def _named(tree: Any) -> dict[str, Array]:
 
 
 def _evaluate(
-    kernel: Kernel, vectors: Mapping[str, Array], size: int, key: int, scalars: Mapping[str, Any]
+    kernel: Kernel, vectors: Mapping[str, Array], size: int, key: Any, scalars: Mapping[str, Any]
 ) -> tuple[dict[str, Array], list[Array]]:
     return portable.evaluate(
         Ops(jnp, jax.lax.bitcast_convert_type), kernel, vectors, size, key, scalars
     )
+
+
+def _in_pieces(
+    kernel: Kernel, vectors: Mapping[str, Array], size: int, key: int, scalars: Mapping[str, Any]
+) -> dict[str, Array]:
+    """The written buffers. XLA keeps a kernel's intermediate values, so this bounds their size."""
+    piece = 1 << 17 if jax.default_backend() == "cpu" else 1 << 24
+
+    def run(number: Any, written: dict[str, Array], count: int = piece) -> dict[str, Array]:
+        starts, given = {}, {}
+        for name, buffer in kernel.buffers.items():
+            starts[name] = number * buffer.length(piece, kernel.block)
+            length = buffer.length(count, kernel.block)
+            given[name] = jax.lax.dynamic_slice_in_dim(vectors[name], starts[name], length)
+        first_key = key + jnp.int32(number) * (piece // kernel.block)
+        outputs, _ = _evaluate(kernel, given, count, first_key, scalars)
+        return {
+            name: jax.lax.dynamic_update_slice_in_dim(written[name], x, starts[name], 0)
+            for name, x in outputs.items()
+        }
+
+    if size <= piece:
+        return _evaluate(kernel, vectors, size, key, scalars)[0]
+    # New arrays: a loop that reads what it writes makes XLA copy the whole of it at each turn.
+    written = {name: jnp.zeros_like(vectors[name]) for name in kernel.written}
+    written = jax.lax.fori_loop(0, size // piece, run, written)
+    return run(size // piece, written, size % piece) if size % piece else dict(written)
 
 
 def _step(
@@ -81,7 +108,7 @@ def _step(
             vectors["matrix"] = rule.matrix[1](
                 Ops(jnp), terms["matrix"].reshape(param.shape), h
             ).reshape(-1)
-    outputs, _ = _evaluate(step_kernel(spec), vectors, size, key, scalars)
+    outputs = _in_pieces(step_kernel(spec), vectors, size, key, scalars)
     # In float32 the difference of two 16-bit weights is exact, so adding it back keeps the rounding.
     update = outputs.pop("param").reshape(param.shape).astype(real) - param.astype(real)
     return jnp.where(jnp.isfinite(param), update, 0), dataclasses.replace(stored, arrays=outputs)
