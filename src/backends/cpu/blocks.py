@@ -31,7 +31,6 @@ class Context:
     #: Elements per iteration, and per register. Several registers' worth hides latency.
     width: int
     register: int
-    avx2: bool
     uniforms: dict[Node, Value] = field(default_factory=dict)
     tables: dict[Node, Value] = field(default_factory=dict)
     totals: list[Variable] = field(default_factory=list)
@@ -221,9 +220,8 @@ class Blocks:
             return f.at(self.carried[node], element, index), element
 
         def element_of(name: str) -> tuple[Value, str]:
-            return storage.address(f, self.pointers[name], buffers[name], index), buffers[
-                name
-            ].element
+            buffer = buffers[name]
+            return storage.address(f, self.pointers[name], buffer, index), buffer.element
 
         for node in dict.fromkeys(
             n for n in used if n.level == Level.LANE and self.stages[n] < stage
@@ -239,7 +237,7 @@ class Blocks:
                 assert self.length
                 limit = f.splat(f.cast("trunc", self.length, "i32"), width)
                 x = f.binary("icmp slt", f.count_from(index, width), limit)
-            elif self.context.avx2 and (code := self._zero_code(node)) is not None:
+            elif self.context.register == 8 and (code := self._zero_code(node)) is not None:
                 pairs = zip(f.split(values[node.args[2]], 8), f.split(values[code], 8))
                 parts = [
                     f.call("llvm.x86.avx2.psign.d", [f.cast("bitcast", x, "i32"), sign], "i32", 8)

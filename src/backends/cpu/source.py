@@ -32,9 +32,8 @@ def source(kernel: Kernel, target: Target) -> Source:
     graph = Graph()
     general, optimistic = trace(kernel, graph), trace(kernel, graph, optimistic=True)
     f = Function()
-    _Driver(
-        Context(f, kernel, target.width, target.register, target.register == 8), general, optimistic
-    ).emit(len(graph.scalars), flush=kernel.flush and target.is_x86)
+    driver = _Driver(Context(f, kernel, target.width, target.register), general, optimistic)
+    driver.emit(len(graph.scalars), flush=kernel.flush and target.is_x86)
     lines = [
         f"; {kernel.name!r}",
         f'target triple = "{target.triple}"',
