@@ -124,14 +124,13 @@ class Companded(Linear):
         top = self.top
         scale = _block_peak(ops, x) * (1 / (2**self.octaves - 1))
         bits = ops.bits(ops.abs(x) * (1.0 / scale) + 1.0) - 127 * _OCTAVE
-        size = ops.convert(bits, "float32") * (1 / self._step)
-        code = ops.clip(round_to_integer(ops, ops.where(x < 0.0, -size, size), dither), -top, top)
-        return {"": code, "_scale": scale}
+        steps = ops.convert(ops.signed(bits, ops.bits(x)), "float32") * (1 / self._step)
+        return {"": ops.clip(round_to_integer(ops, steps, dither), -top, top), "_scale": scale}
 
     def decode(self, ops: Ops, parts: Parts) -> Array:
         code = parts[""]
-        size = (ops.from_bits(ops.abs(code) * self._step + 127 * _OCTAVE) - 1.0) * parts["_scale"]
-        return ops.where(code < 0, -size, size)
+        size = ops.from_bits(ops.abs(code) * self._step + 127 * _OCTAVE) - 1.0
+        return ops.from_bits(ops.bits(size) | (code & ~_INT_MAX)) * parts["_scale"]
 
 
 @dataclass(frozen=True)
@@ -163,18 +162,18 @@ class Logarithmic(Codec):
         bits = ops.bits(x)
         high = ops.block_max(bits)
         # The addition wraps for every value but zero, which so becomes the largest.
-        low = ops.block_min(bits + _INT_MAX) - _INT_MAX
-        low = ops.maximum(ops.maximum(low, high - self.octaves * _OCTAVE), _LEAST_ROOT)
+        least = ops.block_min(bits + _INT_MAX) - _INT_MAX
+        low = ops.maximum(ops.maximum(least, high - self.octaves * _OCTAVE), _LEAST_ROOT)
         first, step = self.grid(ops, low, ops.convert(high - low, "float32"))
-        base = ops.minimum(first - step, _GREATEST_ROOT - self.top * step)
+        first = ops.minimum(first, _GREATEST_ROOT - (self.top - 1) * step)
         per_step = 1.0 / ops.convert(ops.maximum(step, 1), "float32")
-        code = round_to_integer(ops, ops.convert(bits - base, "float32") * per_step, dither)
-        code = ops.minimum(ops.maximum(code, ops.minimum(bits, 1)), self.top)
-        return {"": code, "_base": base, "_step": step}
+        code = round_to_integer(ops, ops.convert(bits - first, "float32") * per_step, dither, 1.0)
+        code = ops.where(least < low, ops.maximum(code, ops.minimum(bits, 1)), code)
+        return {"": ops.clip(code, 0, self.top), "_base": first - step, "_step": step}
 
     def decode(self, ops: Ops, parts: Parts) -> Array:
         code = parts[""]
-        return ops.where(code == 0, 0.0, ops.from_bits(parts["_base"] + code * parts["_step"]))
+        return ops.from_bits(ops.signed(parts["_base"] + code * parts["_step"], code))
 
 
 @dataclass(frozen=True)

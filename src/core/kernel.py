@@ -57,6 +57,11 @@ class Kernel:
     flush: bool = False
 
     @property
+    def blockwise(self) -> bool:
+        """Whether any buffer has an entry for each block."""
+        return any(buffer.per == "block" for buffer in self.buffers.values())
+
+    @property
     def written(self) -> list[str]:
         return [name for name, buffer in self.buffers.items() if buffer.access != "read"]
 

@@ -43,8 +43,8 @@ def norm_from(sums: Sequence[Scalar], real: str) -> Scalar:
 
 def rescaled(ops: Ops, x: Array, factor: Scalar) -> Array:
     """x times a factor that may itself be too small for float32."""
-    first = ops.where(ops.abs(factor) < 2.0**-100, 2.0**-64, 1.0)
-    return x * first * (factor / first)
+    tiny = ops.abs(factor) < 2.0**-100
+    return ops.where(tiny, x * 2.0**-64 * (factor * 2.0**64), x * factor)
 
 
 @functools.cache

@@ -94,6 +94,10 @@ class Ops:
             return self._bitcast(patterns, self._xp.float32)
         return bits.from_bits(self._xp, patterns, bits.LAYOUTS["float32"])
 
+    def signed(self, x: Array, like: Array) -> Array:
+        """int32 values times the signs of others: -1, 0 or 1."""
+        return x * self._xp.sign(like)
+
     def block_max(self, x: Array) -> Array:
         """The largest int32 of each block."""
         return self._xp.max(x, axis=1, keepdims=True)

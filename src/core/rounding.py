@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from .arrays import Array, Scalar
 from .ops import Ops
 
-#: Blocks read their phases from one sequence, each at one of this many offsets. That lets a CPU
-#: kernel work out a step's noise once, as a table that fits the first-level cache.
+#: Blocks read their phases from one sequence, each at a multiple of 8 below this. That lets a CPU
+#: kernel work out a step's noise once, as an aligned table that fits the first-level cache.
 WINDOWS = 1024
 #: Steps are counted modulo this for noise, so that a float32 holds the count exactly.
 TICKS = 1 << 23
@@ -49,7 +49,7 @@ class Dither:
 
     @staticmethod
     def streams(ops: Ops, tick: Scalar, block: int, count: int) -> list["Dither"]:
-        window = (_scramble(ops.block_key) >> 20) & (WINDOWS - 1)
+        window = (_scramble(ops.block_key) >> 20) & (WINDOWS - 8)
         start = _scramble(ops.position(window, block) + 1)
         tick = ops.convert(tick, "int32")
         streams = []
@@ -68,9 +68,9 @@ class Dither:
         return (self.phase >> 16) & 0xFFFF
 
 
-def round_to_integer(ops: Ops, x: Array, dither: Dither | None) -> Array:
-    """Round without bias if there is dither, otherwise to nearest."""
-    return ops.convert(x if dither is None else x + dither.centred(ops), "int32")
+def round_to_integer(ops: Ops, x: Array, dither: Dither | None, plus: float = 0.0) -> Array:
+    """Round x + `plus`, without bias if there is dither, otherwise to nearest."""
+    return ops.convert(x + (plus if dither is None else dither.centred(ops) + plus), "int32")
 
 
 def round_to_16_bits(ops: Ops, x: Array, dtype: str, dither: Dither | None) -> Array:

@@ -44,10 +44,16 @@ def i64(value: int) -> Value:
     return constant(value, "i64")
 
 
+def integers(values: Sequence[int]) -> Value:
+    return Value(f"<{', '.join(f'i32 {value}' for value in values)}>", "i32", len(values))
+
+
 class Function:
     """The body of one function."""
 
-    def __init__(self) -> None:
+    def __init__(self, avx2: bool) -> None:
+        #: Whether vectors of eight lanes are to use instructions that only AVX2 has.
+        self.avx2 = avx2
         self.allocations: list[str] = []
         self.lines: list[str] = []
         self.declarations: set[str] = set()
@@ -91,19 +97,19 @@ class Function:
         return self.call(f"llvm.{name}.{args[0].suffix}", args, args[0].element, args[0].width)
 
     def shuffle(self, x: Value, lanes: Sequence[int]) -> Value:
-        mask = ", ".join(f"i32 {lane}" for lane in lanes)
-        instruction = f"shufflevector {x}, {x.type} poison, <{len(lanes)} x i32> <{mask}>"
+        instruction = f"shufflevector {x}, {x.type} poison, {integers(lanes)}"
         return self.let(instruction, x.element, len(lanes))
 
     def split(self, x: Value, width: int) -> list[Value]:
         return [self.shuffle(x, range(at, at + width)) for at in range(0, x.width, width)]
 
-    def join(self, low: Value, high: Value) -> Value:
-        width = 2 * low.width
-        mask = ", ".join(f"i32 {lane}" for lane in range(width))
-        return self.let(
-            f"shufflevector {low}, {high}, <{width} x i32> <{mask}>", low.element, width
-        )
+    def join(self, parts: Sequence[Value]) -> Value:
+        """One vector from equal ones, which number a power of two."""
+        if len(parts) == 1:
+            return parts[0]
+        low, high = self.join(parts[: len(parts) // 2]), self.join(parts[len(parts) // 2 :])
+        lanes = integers(range(2 * low.width))
+        return self.let(f"shufflevector {low}, {high}, {lanes}", low.element, lanes.width)
 
     def splat(self, x: Value, width: int) -> Value:
         if not x.name.startswith("%"):
@@ -113,8 +119,8 @@ class Function:
 
     def count_from(self, start: Value, width: int) -> Value:
         """The int32 vector start, start + 1, ..."""
-        steps = Value(f"<{', '.join(f'i32 {lane}' for lane in range(width))}>", "i32", width)
-        return self.binary("add", self.splat(self.cast("trunc", start, "i32"), width), steps)
+        first = self.splat(self.cast("trunc", start, "i32"), width)
+        return self.binary("add", first, integers(range(width)))
 
     def allocate(self, element: str, count: int) -> Value:
         pointer = Value(self.fresh("%a"), "ptr")
@@ -130,6 +136,13 @@ class Function:
     def store(self, pointer: Value, x: Value) -> None:
         self.do(f"store {x}, {pointer}, align 1")
 
+    def prefetch(self, pointer: Value, offset: int) -> None:
+        hints = [constant(hint, "i32") for hint in (0, 3, 1)]  # read, keep, data
+        self.call("llvm.prefetch.p0", [self.at(pointer, "i8", i64(offset)), *hints])
+
+    def copy(self, target: Value, source: Value, size: Value) -> None:
+        self.call("llvm.memcpy.p0.p0.i64", [target, source, size, constant(0, "i1")])
+
     def variable(self, initial: Value) -> "Variable":
         variable = Variable(self, self.allocate(initial.type, 1), initial.element, initial.width)
         variable.set(initial)
@@ -140,6 +153,10 @@ class Function:
 
     def jump(self, label: str) -> None:
         self.do(f"br label %{label}")
+
+    def leave(self, label: str) -> None:
+        """Jump, from a place where more may be printed."""
+        self.unless(constant(0, "i1"), label)
 
     def unless(self, condition: Value, label: str) -> None:
         """Go on if the condition holds, and otherwise jump."""
@@ -161,6 +178,19 @@ class Function:
         yield
         self.jump(after)
         self.place(after)
+
+    def cases(self, conditions: Sequence[Value]) -> Iterator[tuple[bool, ...]]:
+        """Each outcome of the conditions. What is printed meanwhile runs in that case alone."""
+        if not conditions:
+            yield ()
+            return
+        otherwise, after = self.fresh("L"), self.fresh("L")
+        self.unless(conditions[0], otherwise)
+        for outcome, label in ((True, otherwise), (False, after)):
+            for rest in self.cases(conditions[1:]):
+                yield outcome, *rest
+            self.jump(after)
+            self.place(label)
 
     @contextlib.contextmanager
     def loop(self, stop: int, step: int = 1) -> Iterator[Value]:
@@ -192,6 +222,8 @@ class Function:
         if op in ("neg", "abs") and not real:
             negated = self.binary("sub", constant(0, element, x.width), x)
             return negated if op == "neg" else self.intrinsic("smax", x, negated)
+        if op == "signed":
+            return self._signed(*args)
         if op == "neg":
             return self.let(f"fneg {x}", element, x.width)
         if op == "select":
@@ -206,6 +238,13 @@ class Function:
                 {"i32": "sitofp", "float": "fpext", "double": "fptrunc"}[x.element], x, element
             )
         return self.intrinsic({"abs": "fabs", "sqrt": "sqrt", "fma": "fmuladd"}[op], *args)
+
+    def _signed(self, x: Value, like: Value) -> Value:
+        if self.avx2 and x.width == 8:
+            return self.call("llvm.x86.avx2.psign.d", [x, like], "i32", 8)
+        zero = constant(0, "i32", x.width)
+        x = self.select(self.binary("icmp slt", like, 0), self.binary("sub", zero, x), x)
+        return self.select(self.binary("icmp eq", like, 0), zero, x)
 
 
 class Variable(NamedTuple):

@@ -19,7 +19,7 @@ from .target import Target
 #: the number of threads.
 CHUNK = 1 << 16
 #: Elements that the optimistic program takes at a time.
-GROUP = 1024
+GROUP = 512
 #: The bits of x86's MXCSR that treat subnormal results and operands as zero. Without them,
 #: moments that have decayed that far slow a step several times over on some CPUs.
 _FLUSH = 0x8040
@@ -31,8 +31,8 @@ ARGUMENTS = {"table": "ptr", "tensors": "i64", "scalars": "ptr", "totals": "ptr"
 def source(kernel: Kernel, target: Target) -> Source:
     graph = Graph()
     general, optimistic = trace(kernel, graph), trace(kernel, graph, optimistic=True)
-    f = Function()
-    driver = _Driver(Context(f, kernel, target.width, target.register), general, optimistic)
+    f = Function(avx2=target.register == 8)
+    driver = _Driver(Context(f, kernel, max(target.register, 8)), general, optimistic)
     driver.emit(len(graph.scalars), flush=kernel.flush and target.is_x86)
     lines = [
         f"; {kernel.name!r}",
@@ -81,7 +81,7 @@ class _Driver:
         end = self._cell(table.END_CHUNK, tensor)
         with f.when(f.binary("icmp sge", chunk, end)):
             current.set(f.binary("add", tensor, 1))
-            f.unless(constant(0, "i1"), search)
+            f.leave(search)
         size, row = self._cell(table.SIZE, tensor), self._cell(table.SCALARS, tensor)
         count = f.binary("udiv", f.binary("add", size, CHUNK - 1), CHUNK)
         start = f.binary("mul", f.binary("sub", chunk, f.binary("sub", end, count)), CHUNK)
@@ -131,13 +131,13 @@ class _Driver:
                     context.tables[arg] = f.allocate(TYPES[arg.dtype], length)
         if not context.tables:
             return
-        with f.loop(length, context.register) as position:
+        with f.loop(length, context.lanes) as position:
             values: dict[Node, Value] = {}
             for node in needed_for(context.tables):
                 if node.level == Level.UNIFORM:
-                    values[node] = f.splat(context.uniforms[node], context.register)
+                    values[node] = f.splat(context.uniforms[node], context.lanes)
                 elif node.op == "position":
-                    values[node] = f.count_from(position, context.register)
+                    values[node] = f.count_from(position, context.lanes)
                 elif node.level == Level.POSITION:
                     values[node] = f.operation(node, [values[arg] for arg in node.args])
             for node, pointer in context.tables.items():
@@ -159,8 +159,7 @@ class _Driver:
             for name, buffer in kernel.buffers.items()
         }
         general, advanced = f.fresh("L"), f.fresh("L")
-        blockwise = any(buffer.per == "block" for buffer in kernel.buffers.values())
-        group = GROUP if blockwise else kernel.block
+        group = GROUP if kernel.blockwise else kernel.block
         f.unless(f.binary("icmp sge", left, group), general)
         Blocks(self.context, self.optimistic, pointers, group // kernel.block, key).emit(general)
         cursor.set(f.binary("add", at, group))
@@ -182,8 +181,8 @@ class _Driver:
                 copies[name] = f.allocate("i8", full := kernel.block * bits // 8)
                 sizes[name] = f.binary("lshr", f.binary("add", f.binary("mul", length, bits), 7), 3)
                 f.call("llvm.memset.p0.i64", [copies[name], constant(0, "i8"), i64(full), plain])
-                f.call("llvm.memcpy.p0.p0.i64", [copies[name], pointers[name], sizes[name], plain])
+                f.copy(copies[name], pointers[name], sizes[name])
         Blocks(self.context, self.general, pointers | copies, 1, key, length).emit()
         for name in kernel.written:
             if name in copies:
-                f.call("llvm.memcpy.p0.p0.i64", [pointers[name], copies[name], sizes[name], plain])
+                f.copy(pointers[name], copies[name], sizes[name])

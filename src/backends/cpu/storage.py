@@ -1,7 +1,9 @@
 """Vector loads and stores of each kind of element."""
 
+from collections.abc import Sequence
+
 from ...core.kernel import Buffer
-from .ir import TYPES, Function, Value, constant
+from .ir import TYPES, Function, Value, constant, integers
 
 BITS = {
     "float64": 64, "float32": 32, "int32": 32, "float16": 16, "bfloat16": 16,
@@ -9,11 +11,22 @@ BITS = {
 }  # fmt: skip
 
 
+def is_code(element: str) -> bool:
+    return BITS[element] <= 8
+
+
 def address(f: Function, base: Value, buffer: Buffer, index: Value) -> Value:
     """The address of an element, whose index is even if two share a byte."""
     if buffer.packed:
         return f.at(base, "i8", f.binary("lshr", index, 1))
     return f.at(base, f"i{BITS[buffer.element]}", index)
+
+
+def raw(f: Function, pointer: Value, element: str, width: int) -> Value:
+    """Elements as they are stored."""
+    if BITS[element] == 4:
+        return f.load(pointer, "i8", width // 2)
+    return f.load(pointer, TYPES.get(element, f"i{BITS[element]}"), width)
 
 
 def load(f: Function, pointer: Value, element: str, width: int) -> Value:
@@ -24,28 +37,41 @@ def load(f: Function, pointer: Value, element: str, width: int) -> Value:
     if element == "bfloat16":
         wide = f.cast("zext", f.load(pointer, "i16", width), "i32")
         return f.cast("bitcast", f.binary("shl", wide, 16), "float")
+    signed = not element.startswith("u")
     if BITS[element] == 8:
-        codes = f.load(pointer, "i8", width)
-    else:
-        pairs = f.cast("zext", f.load(pointer, "i8", width // 2), "i16")
-        pairs = f.binary("and", f.binary("or", pairs, f.binary("shl", pairs, 4)), 0x0F0F)
-        codes = f.cast("bitcast", pairs, "i8", width)
-        if element == "int4":
-            codes = f.binary("sub", f.binary("xor", codes, 8), 8)
-    return f.cast("zext" if element.startswith("u") else "sext", codes, "i32")
+        return f.cast("sext" if signed else "zext", f.load(pointer, "i8", width), "i32")
+    # Every lane takes the word that holds its code, and shifts the code to the top and back.
+    words = f.shuffle(f.load(pointer, "i32", width // 8), [lane // 8 for lane in range(width)])
+    tops = f.binary("shl", words, integers([28 - lane % 8 * 4 for lane in range(width)]))
+    return f.binary("ashr" if signed else "lshr", tops, 28)
 
 
-def store(f: Function, pointer: Value, element: str, x: Value) -> None:
+def _bytes(f: Function, parts: Sequence[Value], signed: bool) -> Value:
+    """Registers of int32 as one of bytes, saturated."""
+    if f.avx2 and len(parts) == 4:  # Packing works in halves; one shuffle puts all back in order.
+        words = [f.call("llvm.x86.avx2.packssdw", parts[at : at + 2], "i16", 16) for at in (0, 2)]
+        mixed = f.call(f"llvm.x86.avx2.pack{'s' if signed else 'u'}swb", words, "i8", 32)
+        ordered = f.shuffle(f.cast("bitcast", mixed, "i32", 8), [0, 4, 1, 5, 2, 6, 3, 7])
+        return f.cast("bitcast", ordered, "i8", 32)
+    x, (low, high) = f.join(parts), (-128, 127) if signed else (0, 255)
+    x = f.intrinsic("smax", x, constant(low, "i32", x.width))
+    return f.cast("trunc", f.intrinsic("smin", x, constant(high, "i32", x.width)), "i8")
+
+
+def narrowed(
+    f: Function, element: str, parts: Sequence[Value], clamps: Sequence[tuple[str, int]]
+) -> Value:
+    """Registers of values as they are stored in under 32 bits. Codes take a min or max first."""
     if element == "float16":
-        x = f.cast("fptrunc", x, "half")
-    elif element == "bfloat16":
-        x = f.cast("trunc", f.binary("lshr", f.cast("bitcast", x, "i32"), 16), "i16")
-    elif element not in TYPES:
-        # The codes are in range already. Clamping lets LLVM narrow with saturating packs.
-        low, high = (0, 255) if element.startswith("u") else (-128, 127)
-        x = f.intrinsic("smax", x, constant(low, "i32", x.width))
-        x = f.cast("trunc", f.intrinsic("smin", x, constant(high, "i32", x.width)), "i8")
-        if BITS[element] == 4:
-            pairs = f.binary("and", f.cast("bitcast", x, "i16", x.width // 2), 0x0F0F)
-            x = f.cast("trunc", f.binary("or", pairs, f.binary("lshr", pairs, 4)), "i8")
-    f.store(pointer, x)
+        return f.cast("fptrunc", f.join(parts), "half")
+    if element == "bfloat16":
+        return f.cast("trunc", f.binary("lshr", f.cast("bitcast", f.join(parts), "i32"), 16), "i16")
+    signed = not element.startswith("u")
+    x = _bytes(f, parts, signed)
+    for op, limit in clamps:
+        limit = min(max(limit, -128 * signed), 255 >> signed)
+        x = f.intrinsic(f"{'s' if signed else 'u'}{op}", x, constant(limit, "i8", x.width))
+    if BITS[element] == 8:
+        return x
+    pairs = f.binary("and", f.cast("bitcast", x, "i16", x.width // 2), 0x0F0F)
+    return f.cast("trunc", f.binary("or", pairs, f.binary("lshr", pairs, 4)), "i8")

@@ -32,11 +32,6 @@ class Target(NamedTuple):
         """float32 lanes in a vector register."""
         return 16 if self.has("avx512bw") else 8 if self.has("avx2") else 4
 
-    @property
-    def width(self) -> int:
-        """Lanes per iteration: enough independent work to hide latency, without spilling."""
-        return 32 if self.register == 16 else 16
-
 
 @functools.cache
 def _host(limit: str) -> Target:

@@ -26,8 +26,8 @@ class Node:
     """One operation. Its dtype is "float32", "float64", "int32" or "bool".
 
     `op` is a source (constant, scalar, load, block_key, position, valid), a reduction, or one of
-    add sub mul div fma neg abs sqrt min max and or xor shl shr select convert bitcast and the
-    comparisons. `detail` is a constant's value, a scalar's index or a buffer's name.
+    add sub mul div fma neg abs sqrt min max and or xor shl shr signed select convert bitcast and
+    the comparisons. `detail` is a constant's value, a scalar's index or a buffer's name.
     """
 
     __array_ufunc__ = None  # NumPy's scalars then defer to our operators.
@@ -48,6 +48,12 @@ class Node:
     @property
     def is_float(self) -> bool:
         return self.dtype.startswith("float")
+
+    @property
+    def is_switch(self) -> bool:
+        """Whether it chooses between elements' values, the same way throughout a block."""
+        choosing = self.op == "select" and self.level == Level.LANE
+        return choosing and self.args[0].level in (Level.UNIFORM, Level.BLOCK)
 
     def __hash__(self) -> int:
         return self.number

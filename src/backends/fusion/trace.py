@@ -77,6 +77,9 @@ class _Tracer(Ops):
     def from_bits(self, patterns: Any) -> Any:
         return self._bitcast_to(patterns, "float32")
 
+    def signed(self, x: Any, like: Any) -> Any:
+        return self._graph.apply("signed", x, like)
+
     def block_max(self, x: Any) -> Any:
         return self._graph.node("block_max", [x], "int32", Level.BLOCK)
 
@@ -158,16 +161,18 @@ class Program:
     #: Values that the program takes to be finite. If one is not, it must store nothing.
     assumed: list[Node]
 
-    def stages(self) -> dict[Node, int]:
-        """For each node, how many block reductions finish before it is computed.
+    def stages(self, split: bool = False) -> dict[Node, int]:
+        """For each node, how many passes over the block finish before it is computed.
 
-        That is as early as can be, unless waiting saves keeping a value from stage to stage.
+        A block reduction ends a pass, and with `split` so does a square root. A node comes as
+        early as can be, unless waiting saves keeping a value from pass to pass.
         """
         stages: dict[Node, int] = {}
+        usable: dict[Node, int] = {}
         for node in self.nodes:
-            stages[node] = max((stages[arg] for arg in node.args), default=0) + (
-                node.op in REDUCTIONS
-            )
+            ready = max((usable[arg] for arg in node.args), default=0) + (node.op in REDUCTIONS)
+            stages[node] = max(stages[arg] for arg in node.args) if node.is_switch else ready
+            usable[node] = ready + (split and node.op == "sqrt" and node.level == Level.LANE)
         roots = {*self.stores.values(), *self.totals, *self.assumed}
         uses: dict[Node, list[int]] = {node: [] for node in self.nodes}
         for node in self.nodes:
@@ -177,7 +182,7 @@ class Program:
             operands = [arg for arg in node.args if arg.level == Level.LANE]
             if node.level == Level.LANE and operands and node not in roots:
                 due = min(uses[node])
-                if all(due in uses[arg] for arg in operands):
+                if all(due in uses[arg] or (split and arg.op == "load") for arg in operands):
                     stages[node] = due
         return stages
 

@@ -66,6 +66,7 @@ def _expression(node: Node) -> str:
         "valid": "wide || AWAY(j) < at.left",
         "neg": "-{0}",
         "abs": "magnitude({0})" if node.is_float else "larger({0}, -{0})",
+        "signed": "{1} > 0 ? {0} : {1} < 0 ? -{0} : 0",
         "select": "{0} ? {1} : {2}",
         "convert": kind + "({0})" if node.is_float else "nearest({0})",
         "bitcast": "as_float({0})" if node.is_float else "as_bits({0})",

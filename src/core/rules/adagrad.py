@@ -7,16 +7,18 @@ p ← p − lr / (1 + (t − 1) lr_decay) · g / (√s + eps)
 from ..arrays import Array, Namespace
 from ..formats import State
 from ..rule import Hyper, Moments, Rule, as_float
-from .adam import safe_eps
+from .adam import safe_eps, with_decay
 
 
 def adagrad(
     xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper
 ) -> tuple[Array, Moments]:
-    grad = grad + h.weight_decay * param
+    grad = with_decay(xp, param, grad, h)
     total = state["sum"] + grad * grad
     # The initial value is not stored, so that untouched elements stay at zero and cost nothing.
-    denominator = xp.sqrt(total + h.initial_accumulator_value) + safe_eps(xp, h.eps)
+    initial = h.initial_accumulator_value
+    root = xp.where(initial > 0, xp.sqrt(total + initial), xp.sqrt(total))  # The codec needs one.
+    denominator = root + safe_eps(xp, h.eps)
     return param - h.lr / (1 + (h.step - 1) * h.lr_decay) * (grad / denominator), {"sum": total}
 
 

@@ -19,6 +19,11 @@ def safe_eps(xp: Namespace, eps: Scalar) -> Scalar:
     return xp.maximum(eps, 2.0**-63)
 
 
+def with_decay(xp: Namespace, param: Array, grad: Array, h: Hyper) -> Array:
+    """The gradient plus weight_decay · p. A fused kernel computes only the branch that applies."""
+    return xp.where(h.weight_decay == 0, grad, grad + h.weight_decay * param)
+
+
 def debias(xp: Namespace, beta: Scalar, step: Scalar) -> Scalar:
     """1 − βᵗ, in a form that keeps its digits where the step is a float32, as under jax.jit."""
     return -xp.expm1(step * xp.log(xp.maximum(beta, 1e-30)))
@@ -53,7 +58,7 @@ def adamw(
 def adam(
     xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper
 ) -> tuple[Array, Moments]:
-    return descend(xp, param, grad + h.weight_decay * param, state, h)
+    return descend(xp, param, with_decay(xp, param, grad, h), state, h)
 
 
 def _states(h: Hyper) -> dict[str, State]:

@@ -7,11 +7,12 @@ g ← trust_coefficient · ‖p‖ / ‖u‖ · u
 from ..arrays import Array, Namespace
 from ..rule import Hyper, Moments, Rule, as_float
 from . import sgd
+from .adam import with_decay
 from .lamb import trust_norms, trust_ratio
 
 
 def _decayed(xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper) -> Array:
-    return grad + h.weight_decay * param
+    return with_decay(xp, param, grad, h)
 
 
 def lars(

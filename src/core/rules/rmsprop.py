@@ -10,13 +10,13 @@ rounded averages, as torch does, could make it negative.
 from ..arrays import Array, Namespace
 from ..formats import State
 from ..rule import Hyper, Moments, Rule
-from .adam import safe_eps
+from .adam import safe_eps, with_decay
 
 
 def rmsprop(
     xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper
 ) -> tuple[Array, Moments]:
-    grad = grad + h.weight_decay * param
+    grad = with_decay(xp, param, grad, h)
     new = {}
     if h.centered:
         deviation = grad - state["mean"]

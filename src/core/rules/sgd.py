@@ -8,6 +8,7 @@ p ← p − lr · m                              (Nesterov: g + momentum · m in
 from ..arrays import Array, Namespace
 from ..formats import State
 from ..rule import Hyper, Moments, Rule
+from .adam import with_decay
 
 
 def descend(
@@ -22,7 +23,7 @@ def descend(
 def sgd(
     xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper
 ) -> tuple[Array, Moments]:
-    return descend(xp, param, grad + h.weight_decay * param, state, h)
+    return descend(xp, param, with_decay(xp, param, grad, h), state, h)
 
 
 def states(h: Hyper) -> dict[str, State]:

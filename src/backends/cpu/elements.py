@@ -1,0 +1,129 @@
+"""One iteration of a loop over elements: a few registers' worth, one register at a time."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from ...core.kernel import Kernel
+from ..fusion.graph import Level, Node
+from . import storage
+from .ir import TYPES, Function, Value
+from .schedule import Loop, Schedule
+
+
+@dataclass
+class Place:
+    """Where the operands of one block's iterations are."""
+
+    f: Function
+    kernel: Kernel
+    schedule: Schedule
+    lanes: int
+    #: By buffer name: the elements, and room for their old values if a store may be undone.
+    pointers: Mapping[str, Value]
+    backups: Mapping[str, Value]
+    kept: Mapping[Node, Value]
+    #: The number of valid elements, if the program asks.
+    length: Value | None
+    #: Values that hold throughout the block, as vectors.
+    fixed: dict[Node, Value] = field(default_factory=dict)
+    #: The block's window on each table of noise.
+    windows: dict[Node, Value] = field(default_factory=dict)
+
+    def element(self, name: str, index: Value, base: Value | None = None) -> Value:
+        buffer = self.kernel.buffers[name]
+        return storage.address(self.f, base or self.pointers[name], buffer, index)
+
+    def aside(self, node: Node, index: Value) -> tuple[Value, str]:
+        element = kept_type(node.dtype)
+        return self.f.at(self.kept[node], element, index), element
+
+
+def kept_type(dtype: str) -> str:
+    return "i8" if dtype == "bool" else TYPES[dtype]
+
+
+def as_kept(f: Function, x: Value) -> Value:
+    """A truth value takes a byte."""
+    return f.cast("sext", x, "i8") if x.element == "i1" else x
+
+
+def _evaluator(
+    place: Place, stage: int, index: Value, lane: Value, outcomes: Mapping[Node, bool]
+) -> Callable[[Node], Value]:
+    """Prints values on demand, for the elements at `index` in the group and `lane` in the block."""
+    f, lanes, values = place.f, place.lanes, dict(place.fixed)
+
+    def compute(node: Node) -> Value:
+        if node.level == Level.POSITION:
+            element = TYPES[node.dtype]
+            return f.load(f.at(place.windows[node], element, lane), element, lanes)
+        if place.schedule.is_kept(node, stage):
+            x = f.load(*place.aside(node, index), lanes)
+            return f.binary("icmp ne", x, 0) if node.dtype == "bool" else x
+        if node.op == "load":
+            element = place.kernel.buffers[node.detail].element
+            return storage.load(f, place.element(node.detail, index), element, lanes)
+        if node.op == "valid":
+            assert place.length
+            limit = f.splat(f.cast("trunc", place.length, "i32"), lanes)
+            return f.binary("icmp slt", f.count_from(index, lanes), limit)
+        if node.is_switch and node.args[0] in outcomes:
+            return value(node.args[1 if outcomes[node.args[0]] else 2])
+        return f.operation(node, list(map(value, node.args)))
+
+    def value(node: Node) -> Value:
+        if node not in values:
+            values[node] = compute(node)
+        return values[node]
+
+    return value
+
+
+def _unclamped(node: Node) -> tuple[Node, list[tuple[str, int]]]:
+    """A code, and the clamps to apply to it, which are cheaper once it has been narrowed."""
+    clamps: list[tuple[str, int]] = []
+    while node.op in ("min", "max") and node.args[1].op == "constant":
+        clamps.insert(0, (node.op, node.args[1].detail))
+        node = node.args[0]
+    return node, clamps
+
+
+def iteration(
+    place: Place,
+    loop: Loop,
+    index: Value,
+    lane: Value,
+    width: int,
+    outcomes: Mapping[Node, bool],
+    gather: Callable[[Callable[[Node], Value], int], None],
+) -> None:
+    """Compute and store `width` elements. `gather` is given each register's values and offset."""
+    f, buffers = place.f, place.kernel.buffers
+    coded = {
+        n: _unclamped(x) for n, x in loop.stores.items() if storage.is_code(buffers[n].element)
+    }
+    stores = {**loop.stores, **{name: node for name, (node, _) in coded.items()}}
+    narrow: dict[str, list[Value]] = {
+        n: [] for n in stores if storage.BITS[buffers[n].element] < 32
+    }
+    for offset in range(0, width, place.lanes):
+        at = f.binary("add", index, offset)
+        value = _evaluator(place, loop.stage, at, f.binary("add", lane, offset), outcomes)
+        gather(value, offset)
+        # Nothing is written until all is read: a kept value may take a spent one's place.
+        writes = [(place.aside(node, at)[0], as_kept(f, value(node))) for node in loop.kept]
+        for name, node in stores.items():
+            if name in place.backups:
+                old = storage.raw(f, place.element(name, at), buffers[name].element, place.lanes)
+                writes.append((place.element(name, at, place.backups[name]), old))
+            if name in narrow:
+                narrow[name].append(value(node))
+            else:
+                writes.append((place.element(name, at), value(node)))
+        for pointer, x in writes:
+            f.store(pointer, x)
+    for name, parts in narrow.items():
+        clamps = coded[name][1] if name in coded else []
+        f.store(
+            place.element(name, index), storage.narrowed(f, buffers[name].element, parts, clamps)
+        )

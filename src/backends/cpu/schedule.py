@@ -1,0 +1,119 @@
+"""Which of a program's loops computes, keeps and stores each value."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from ...core.kernel import Kernel
+from ..fusion.graph import REDUCTIONS, Level, Node
+from ..fusion.trace import Program
+
+#: A loop has a form for each outcome of this many conditions, and blends for any others.
+_SWITCHES = 2
+
+
+@dataclass
+class Loop:
+    """One pass over the elements of a few blocks."""
+
+    stage: int
+    #: Values to put aside for a later loop.
+    kept: list[Node] = field(default_factory=list)
+    stores: dict[str, Node] = field(default_factory=dict)
+    reductions: list[Node] = field(default_factory=list)
+    #: Values to add up, to see that they are finite.
+    probes: list[Node] = field(default_factory=list)
+    totals: dict[int, Node] = field(default_factory=dict)
+    #: All that it computes or reads.
+    needs: list[Node] = field(default_factory=list)
+
+    @property
+    def results(self) -> list[Node]:
+        operands = [reduction.args[0] for reduction in self.reductions]
+        return [*self.kept, *self.stores.values(), *operands, *self.probes, *self.totals.values()]
+
+    @property
+    def switches(self) -> list[Node]:
+        """Conditions that hold for a whole block, so that only one branch need be computed."""
+        conditions = {node.args[0] for node in self.needs if node.is_switch}
+        return [node for node in self.needs if node in conditions][:_SWITCHES]
+
+
+class Schedule:
+    def __init__(self, program: Program, kernel: Kernel) -> None:
+        # From a code to a quotient is a longer chain than a processor can overlap with the next.
+        self.stages = program.stages(split=kernel.blockwise)
+        self.loops = [Loop(stage) for stage in range(max(self.stages.values()) + 1)]
+        reductions = [node for node in program.nodes if node.op in REDUCTIONS]
+        for node in reductions:
+            self.loops[self.stages[node] - 1].reductions.append(node)
+        #: The largest bit pattern of a root tells whether all are finite, and costs nothing more.
+        self.telling = {
+            node: root
+            for node in reductions
+            if node.op == "block_max" and node.args[0].op == "bitcast"
+            if (root := node.args[0].args[0]).op == "sqrt" and root in set(program.assumed)
+        }
+        for node in program.assumed:
+            if node not in set(self.telling.values()):
+                self.loops[self.stages[node]].probes.append(node)
+        #: The loop after which the assumptions are checked.
+        self.check = max(
+            [self.stages[node] for node in program.assumed]
+            + [self.stages[node] - 1 for node in self.telling],
+            default=-1,
+        )
+        for number, node in enumerate(program.totals):
+            if node.op != "constant" or node.detail:
+                self.loops[self.stages[node]].totals[number] = node
+        self._place_stores(program, kernel)
+        for loop in reversed(self.loops):
+            loop.needs = self._needs(loop.results, loop.stage)
+            for node in loop.needs:
+                if self.is_kept(node, loop.stage):
+                    home = self.loops[self.stages[node]]
+                    home.kept = list(dict.fromkeys([*home.kept, node]))
+
+    def is_kept(self, node: Node, stage: int) -> bool:
+        """Whether this loop gets the value from an earlier one. Loads and casts are redone."""
+        redone = node.op in ("load", "bitcast", "valid")
+        return node.level == Level.LANE and self.stages[node] < stage and not redone
+
+    def _needs(self, results: Iterable[Node], stage: int) -> list[Node]:
+        found: dict[int, Node] = {}
+        pending = list(results)
+        while pending:
+            node = pending.pop()
+            if node.number not in found:
+                found[node.number] = node
+                if node.level == Level.LANE and not self.is_kept(node, stage):
+                    pending += node.args
+        return [found[number] for number in sorted(found)]
+
+    def _place_stores(self, program: Program, kernel: Kernel) -> None:
+        """As soon as the value is known, but all together if a later loop may read the old one."""
+        stores = {n: x for n, x in program.stores.items() if kernel.buffers[n].per == "element"}
+        last_read: dict[str, int] = {}
+        users = [(node, self.stages[node]) for node in program.nodes if node.op != "bitcast"]
+        for node, stage in users:
+            for arg in node.args:
+                if (source := _uncast(arg)).op == "load":
+                    last_read[source.detail] = max(last_read.get(source.detail, 0), stage)
+        copied = any(_uncast(node).op == "load" for node in stores.values())
+        for name, node in stores.items():
+            stage = len(self.loops) if copied else max(self.stages[node], last_read.get(name, 0))
+            self.loops[min(stage, len(self.loops) - 1)].stores[name] = node
+
+    def slots(self) -> Mapping[Node, tuple[str, int]]:
+        """A dtype and a number for each kept value. One that is spent gives its place to another."""
+        last = {node: loop.stage for loop in self.loops for node in loop.needs}
+        slots: dict[Node, tuple[str, int]] = {}
+        for loop in self.loops:
+            for node in loop.kept:
+                taken = {slot for other, slot in slots.items() if last[other] > loop.stage}
+                free = ((node.dtype, n) for n in range(len(taken) + 1))
+                slots[node] = next(slot for slot in free if slot not in taken)
+        return slots
+
+
+def _uncast(node: Node) -> Node:
+    return node.args[0] if node.op == "bitcast" else node
