@@ -17,7 +17,7 @@ def python_in(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", filter(python_in, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(python_in, PAGES)], ids=lambda page: page.name)
 def test_the_manuals_examples_run(page, tmp_path, monkeypatch):
     """A page's blocks run in order, as one program, and assert what the page says."""
     monkeypatch.chdir(tmp_path)

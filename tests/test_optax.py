@@ -67,12 +67,17 @@ def test_it_is_the_cores_optimizer(kind, state, options, grads):
     assert sum(leaf.nbytes for leaf in jax.tree.leaves(final)) == optimizer.memory_usage() + 4
 
 
-def test_a_tensor_of_several_pieces(rng):
+@pytest.mark.parametrize("backend", [None, "portable"])
+def test_a_large_tensor(rng, backend):
     grads = rng.standard_normal((3, 2**18 + 301), "f")
-    got, _ = run(slimstep.optax.adamw(0.1, state="int4"), jnp.ones(grads.shape[1]), grads)
+    grads[1, 7000] = np.nan
+    tx, start = slimstep.optax.adamw(0.1, state="int4", backend=backend), jnp.ones(grads.shape[1])
+    got, _ = run(tx, start, grads)
     optimizer, wanted = ss.AdamW4bit(0.1), np.ones(grads.shape[1], "f")
-    for grad in grads:
-        optimizer.step(wanted, grad)
+    with pytest.warns(ss.SlimstepWarning, match="not finite"):
+        for grad in grads:
+            optimizer.step(wanted, grad)
+    assert np.isfinite(got).all()
     assert np.mean(np.abs(got - wanted) > 1e-5) < 1e-3
 
 
@@ -102,7 +107,51 @@ def test_bad_input():
         tx.update(jnp.ones(3), tx.init(params), params)
     with pytest.raises(TypeError, match="no option 'b1'"):
         slimstep.optax.adamw(0.1, b1=0.9)
+    with pytest.raises(ValueError, match="backend must be None or 'portable'"):
+        slimstep.optax.adamw(0.1, backend="torch")
     with pytest.raises(ValueError, match="Sparse"):
         slimstep.optax.adamw(0.1, state=ss.Sparse()).init(params)
     with pytest.raises(TypeError, match=r"use slimstep\.optax"):
         jax.jit(ss.AdamW().step)(params, params)
+
+
+@pytest.mark.parametrize(
+    ("name", "state", "dtype"),
+    [("adamw", "int8", "float32"), ("lamb", "fp16", "bfloat16"), ("muon", "bf16", "float16")],
+)
+def test_the_fused_kernel_is_called_and_agrees_with_xla(rng, name, state, dtype):
+    grads, start = rng.standard_normal((3, 130, 131), "f"), jnp.ones((130, 131), dtype)
+    schedule, results = optax.linear_schedule(0.1, 0.05, 4), []
+    for backend in (None, "portable"):
+        tx = getattr(slimstep.optax, name)(schedule, state=state, backend=backend)
+        program = str(jax.make_jaxpr(tx.update)(start, tx.init(start), start))
+        assert ("buffer_callback" in program) == (backend is None)
+        results.append(np.float32(run(tx, start, grads)[0]) - 1)
+    assert np.linalg.norm(results[0] - results[1]) < 0.01 * np.linalg.norm(results[1])
+
+
+def test_the_fused_kernel_under_jaxs_transformations(rng):
+    given = rng.standard_normal((3, 3 << 14), "f")
+    grads, start = jnp.array(given), jnp.ones(3 << 14)
+    tx = slimstep.optax.sgd(0.5, momentum=0.9)
+    state = tx.init(start)
+
+    def update(grad):
+        return tx.update(grad, state, start)[0]
+
+    mesh = jax.sharding.Mesh(jax.devices(), ("x",))
+    split = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("x"))
+    by_device = jax.shard_map(
+        lambda g: update(g[0]), mesh=mesh, in_specs=split.spec, out_specs=split.spec
+    )
+    for got, wanted in (
+        (update(grads[0]), grads[0]),
+        (jax.vmap(update)(grads), grads),
+        (jax.jit(update)(jax.device_put(grads[0], split)), grads[0]),
+        (jax.jit(by_device)(grads), grads.ravel()),
+        (jax.grad(lambda g: update(g) @ grads[1])(grads[0]), grads[1]),
+    ):
+        np.testing.assert_allclose(got, -0.5 * wanted, atol=1e-6)
+    # Nothing was donated, so nothing has changed.
+    np.testing.assert_array_equal(grads, given)
+    assert not slimstep.optax.moments(state)["m"].any()

@@ -111,6 +111,22 @@ def step_kernel(spec: StepSpec) -> Kernel:
 
 
 @functools.cache
+def update_kernel(spec: StepSpec) -> Kernel:
+    """The step that leaves the weights alone, and replaces the gradient by their change."""
+    step = step_kernel(spec)
+
+    def function(ops: Ops, inputs: Inputs, scalars: Scalars) -> dict[str, Array]:
+        outputs, old = _step(spec, ops, inputs, scalars), inputs["param"]
+        # In float32 the difference of two 16-bit weights is exact, so the sum keeps their rounding.
+        return {**outputs, "grad": ops.where(ops.all_finite(old), outputs["param"] - old, 0.0)}
+
+    buffers = {"param": Buffer(spec.param, access="read"), "grad": Buffer(spec.real)}
+    return dataclasses.replace(
+        step, function=function, buffers={**step.buffers, **buffers}, totals=()
+    )
+
+
+@functools.cache
 def terms_kernel(spec: StepSpec) -> Kernel:
     """A pass before the step that changes nothing, for a rule with `norms` or `matrix`."""
     buffers = spec.buffers(read_only=True)

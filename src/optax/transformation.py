@@ -1,7 +1,7 @@
-"""The core's step kernel, evaluated on JAX's tracers, so that XLA compiles it with the caller."""
+"""A rule as an optax transformation, whose state is a tree of compressed arrays."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from inspect import Parameter, Signature
 from typing import Any, NamedTuple
 
@@ -10,18 +10,18 @@ import jax.numpy as jnp
 
 import optax
 
-from ..core import portable, records
+from ..core import records
 from ..core.arrays import Array, dtype_name
 from ..core.elementwise import check_elementwise
 from ..core.formats import Sparse
-from ..core.kernel import Kernel
 from ..core.norms import norm_from, real_dtype, square_names
 from ..core.ops import Ops
 from ..core.rounding import noise_key
 from ..core.rule import Rule, hyper_view, hyperparameters, settle
-from ..core.site import float_dtype
-from ..core.step_kernel import StepSpec, step_kernel, terms_kernel
+from ..core.site import PORTABLE, chosen_backend, float_dtype
+from ..core.step_kernel import StepSpec, terms_kernel, update_kernel
 from ..core.work import StateOption, Storage
+from . import evaluation
 
 
 @jax.tree_util.register_dataclass
@@ -52,43 +52,14 @@ def _named(tree: Any) -> dict[str, Array]:
     return named
 
 
-def _evaluate(
-    kernel: Kernel, vectors: Mapping[str, Array], size: int, key: Any, scalars: Mapping[str, Any]
-) -> tuple[dict[str, Array], list[Array]]:
-    return portable.evaluate(
-        Ops(jnp, jax.lax.bitcast_convert_type), kernel, vectors, size, key, scalars
-    )
-
-
-def _in_pieces(
-    kernel: Kernel, vectors: Mapping[str, Array], size: int, key: int, scalars: Mapping[str, Any]
-) -> dict[str, Array]:
-    """The written buffers. XLA keeps a kernel's intermediate values, so this bounds their size."""
-    piece = 1 << 17 if jax.default_backend() == "cpu" else 1 << 24
-
-    def run(number: Any, written: dict[str, Array], count: int = piece) -> dict[str, Array]:
-        starts, given = {}, {}
-        for name, buffer in kernel.buffers.items():
-            starts[name] = number * buffer.length(piece, kernel.block)
-            length = buffer.length(count, kernel.block)
-            given[name] = jax.lax.dynamic_slice_in_dim(vectors[name], starts[name], length)
-        first_key = key + jnp.int32(number) * (piece // kernel.block)
-        outputs, _ = _evaluate(kernel, given, count, first_key, scalars)
-        return {
-            name: jax.lax.dynamic_update_slice_in_dim(written[name], x, starts[name], 0)
-            for name, x in outputs.items()
-        }
-
-    if size <= piece:
-        return _evaluate(kernel, vectors, size, key, scalars)[0]
-    # New arrays: a loop that reads what it writes makes XLA copy the whole of it at each turn.
-    written = {name: jnp.zeros_like(vectors[name]) for name in kernel.written}
-    written = jax.lax.fori_loop(0, size // piece, run, written)
-    return run(size // piece, written, size % piece) if size % piece else dict(written)
-
-
 def _step(
-    spec: StepSpec, stored: _Stored, param: Array, grad: Array, key: int, scalars: dict[str, Any]
+    spec: StepSpec,
+    stored: _Stored,
+    param: Array,
+    grad: Array,
+    key: int,
+    scalars: dict[str, Any],
+    fused: bool,
 ) -> tuple[Array, _Stored]:
     """One parameter's update and new state."""
     rule, size, real = spec.rule, param.size, getattr(jnp, spec.real)
@@ -98,7 +69,7 @@ def _step(
     vectors["matrix"] = jnp.zeros(size, real)
     if rule.norms or rule.matrix:
         kernel = terms_kernel(spec)
-        terms, totals = _evaluate(kernel, vectors, size, key, scalars)
+        terms, totals = evaluation.whole(kernel, vectors, size, key, scalars)
         sums = dict(zip(kernel.totals, totals))
         for name in rule.norms:
             norm = norm_from([sums[total] for total in square_names(name)], spec.real)
@@ -108,10 +79,8 @@ def _step(
             vectors["matrix"] = rule.matrix[1](
                 Ops(jnp), terms["matrix"].reshape(param.shape), h
             ).reshape(-1)
-    outputs = _in_pieces(step_kernel(spec), vectors, size, key, scalars)
-    # In float32 the difference of two 16-bit weights is exact, so adding it back keeps the rounding.
-    update = outputs.pop("param").reshape(param.shape).astype(real) - param.astype(real)
-    return jnp.where(jnp.isfinite(param), update, 0), dataclasses.replace(stored, arrays=outputs)
+    outputs = evaluation.written(update_kernel(spec), vectors, size, key, scalars, fused)
+    return outputs.pop("grad").reshape(param.shape), dataclasses.replace(stored, arrays=outputs)
 
 
 def from_rule(
@@ -120,6 +89,7 @@ def from_rule(
     *,
     state: StateOption = "fp32",
     min_size: int = 4096,
+    backend: str | None = None,
     seed: int = 0,
     **options: Any,
 ) -> optax.GradientTransformation:
@@ -131,6 +101,9 @@ def from_rule(
         raise TypeError(
             f"{rule.name} has no option {min(unknown)!r}; it has {', '.join(rule.defaults)}"
         )
+    if backend not in (None, PORTABLE):
+        raise ValueError(f"backend must be None or {PORTABLE!r} in slimstep.optax, got {backend!r}")
+    fused = chosen_backend(backend) != PORTABLE
     given = {"lr": learning_rate, **options}
     moving = {
         name: value
@@ -186,7 +159,7 @@ def from_rule(
                 grad.astype(real),
             )
             change, stored[name] = _step(
-                spec, stored[name], param, grad, noise_key(seed, name), scalars
+                spec, stored[name], param, grad, noise_key(seed, name), scalars, fused
             )
             updates.append(change)
         return jax.tree.unflatten(jax.tree.structure(grads), updates), CompressedState(step, stored)
@@ -200,7 +173,11 @@ def for_rule(rule: Rule) -> Callable[..., optax.GradientTransformation]:
         return from_rule(rule, learning_rate, **given)
 
     # optax.inject_hyperparams reads the signature, and would trace any number that it found there.
-    names = [name for name in (*hyperparameters(rule), "state", "min_size", "seed") if name != "lr"]
+    names = [
+        name
+        for name in (*hyperparameters(rule), "state", "min_size", "backend", "seed")
+        if name != "lr"
+    ]
     transformation.__signature__ = Signature(  # type: ignore[attr-defined]
         [Parameter("learning_rate", Parameter.POSITIONAL_OR_KEYWORD)]
         + [Parameter(name, Parameter.KEYWORD_ONLY, default=None) for name in names]

@@ -67,11 +67,12 @@ class Blocks:
         room = {
             slot: f.allocate(kept_type(slot[0]), size) for slot in dict.fromkeys(slots.values())
         }
-        #: The bytes of each buffer that is written before the assumptions are checked.
+        #: The bytes of each buffer that is updated before the assumptions are checked.
         self.early = {
             name: size * storage.BITS[kernel.buffers[name].element] // 8
             for loop in schedule.loops[: schedule.check + 1]
             for name in loop.stores
+            if kernel.buffers[name].access == "update"
         }
         backups = {name: f.allocate("i8", early) for name, early in self.early.items()}
         kept = {node: room[slot] for node, slot in slots.items()}
