@@ -69,7 +69,7 @@ def slimstep_backend() -> Backend:
         memory=Memory(
             address=address,
             layout=_layout,
-            fingerprint=operator.attrgetter("shape", "dtype", "strides", "data.device_id"),
+            fingerprint=host.attributes("shape", "dtype", "strides", "data.device_id"),
             overlap=host.exact_overlap(address, _layout),
             moves=False,
         ),

@@ -1,8 +1,9 @@
 """NumPy arrays as the common currency between libraries."""
 
 import contextlib
+import operator
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,12 @@ def bfloat16() -> Any:
     except ImportError:
         raise Unavailable("NumPy needs the package ml_dtypes to hold bfloat16") from None
     return ml_dtypes.bfloat16
+
+
+def attributes(*names: str) -> Callable[[Sequence[Array]], list[list[Any]]]:
+    """Reads each attribute of many arrays. A list for each is quicker than a tuple for each array."""
+    getters = list(map(operator.attrgetter, names))
+    return lambda arrays: [list(map(getter, arrays)) for getter in getters]
 
 
 def reinterpret(array: Array, dtype: Any) -> Array:

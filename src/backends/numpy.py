@@ -1,7 +1,6 @@
 """The NumPy backend."""
 
 import ctypes
-import operator
 from typing import Any
 
 import numpy as np
@@ -58,7 +57,7 @@ def slimstep_backend() -> Backend:
         memory=Memory(
             address=_address,
             layout=_layout,
-            fingerprint=operator.attrgetter("shape", "dtype", "strides", "flags.behaved"),
+            fingerprint=host.attributes("shape", "dtype", "strides", "flags.behaved"),
             overlap=host.exact_overlap(_address, _layout),
             moves=False,
         ),

@@ -1,9 +1,10 @@
 """The torch backend: the CPU, CUDA and Apple's MPS."""
 
 import contextlib
+import itertools
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ..core.arrays import Array
@@ -74,7 +75,11 @@ def _address_on_a_mac(tensor: Array) -> int:
     return int((tensor.untyped_storage().data_ptr() << 48) + offset)
 
 
-_address = _address_on_a_mac if sys.platform == "darwin" else operator.methodcaller("data_ptr")
+def _address_reader() -> Callable[[Array], int]:
+    if sys.platform == "darwin":
+        return _address_on_a_mac
+    torch = sys.modules.get("torch")  # The method itself is quicker, but not worth an import.
+    return operator.methodcaller("data_ptr") if torch is None else torch.Tensor.data_ptr
 
 
 def _layout(tensor: Array) -> Layout:
@@ -87,11 +92,17 @@ def _layout(tensor: Array) -> Layout:
     return Layout(tuple(stride * size for stride in tensor.stride()), True, direct)
 
 
-def _fingerprint(tensor: Array) -> Any:
+_described = host.attributes("ndim", "dtype", "device")
+
+
+def _fingerprint(tensors: Sequence[Array]) -> Any:
     try:
-        return tensor.shape, tensor.dtype, tensor.device, tensor.is_contiguous() or tensor.stride()
+        plain = all(map(sys.modules["torch"].Tensor.is_contiguous, tensors))
     except RuntimeError:  # Compressed sparse layouts have no strides.
-        return tensor.shape, tensor.dtype, tensor.device, None
+        plain = False
+    # Thousands of live torch.Size objects would set off the garbage collector at every step.
+    lengths = list(itertools.chain.from_iterable(map(operator.attrgetter("shape"), tensors)))
+    return lengths, _described(tensors), plain or [_is_sparse(x) or x.stride() for x in tensors]
 
 
 def _entries(tensor: Array) -> tuple[Array, Array] | None:
@@ -150,6 +161,7 @@ def _context(device: DeviceId) -> Iterator[None]:
 
 @hookimpl
 def slimstep_backend() -> Backend:
+    address = _address_reader()
     return Backend(
         name="torch",
         accepts=_accepts,
@@ -160,10 +172,10 @@ def slimstep_backend() -> Backend:
         transfer=lambda tensor, device: tensor.detach().to(_native(device), copy=True),
         compile=_compile,
         memory=Memory(
-            address=_address,
+            address=address,
             layout=_layout,
             fingerprint=_fingerprint,
-            overlap=host.exact_overlap(_address, _layout),
+            overlap=host.exact_overlap(address, _layout),
         ),
         watch=_watch,
         bitcast=host.reinterpret,

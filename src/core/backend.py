@@ -1,7 +1,7 @@
 """The contract between the core and an array library."""
 
 import contextlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -41,8 +41,9 @@ class Memory:
     #: The address of the first element.
     address: Callable[[Array], int]
     layout: Callable[[Array], Layout]
-    #: Optional, for speed: a value that changes if shape, dtype, device or layout does.
-    fingerprint: Callable[[Array], Hashable] | None = None
+    #: Optional, for speed: for arrays of one type, a value that changes if the shape, dtype,
+    #: device or layout of any does.
+    fingerprint: Callable[[Sequence[Array]], object] | None = None
     #: Whether two arrays whose address ranges meet share an element. By default they do.
     overlap: Callable[[Array, Array], bool] | None = None
     #: False promises that an array keeps its address for as long as it lives.

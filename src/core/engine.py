@@ -1,6 +1,7 @@
 """One optimizer step, for every front end: check, guard, run the kernels, count."""
 
 import collections
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from .survey import Bundle, Survey, clip_factor, culprits, listed, survey
 from .whole_tensor import add_norms, step_matrix
 from .work import Work
 
+_STEP = operator.itemgetter("step")
 _SKIPPED = "the step was skipped"
 _MASKED = "those elements were left as they were"
 
@@ -140,7 +142,7 @@ class Engine:
 
     def _count(self, plan: Plan, work: Work, live: Scalar) -> None:
         held = list(map(work.records.__getitem__, plan.sites))
-        counts = [record["step"] for record in held]
+        counts = list(map(_STEP, held))
         after = {count: advanced(count, live) for count in set(counts)}
         for record, count in zip(held, counts):
             record["step"] = after[count]
@@ -209,8 +211,10 @@ def _batch(
     live: Scalar,
     unattended: bool,
 ) -> Batch:
-    pairs = list(zip(launch.pick(work.groups), [r["step"] for r in launch.pick(work.records)]))
-    rows = {pair: row for row, pair in enumerate(dict.fromkeys(pairs))}
+    groups, counts = launch.pick(work.groups), list(map(_STEP, launch.pick(work.records)))
+    rows, order = {(groups[0], counts[0]): 0}, [0] * len(groups)
+    if len(set(groups)) > 1 or len(set(counts)) > 1:
+        order = [rows.setdefault(pair, len(rows)) for pair in zip(groups, counts)]
     scalars = [
         {
             **work.settings[group].scalars,
@@ -221,5 +225,4 @@ def _batch(
     ]
     arrays = {**launch.state, "param": launch.pick(work.params), "grad": launch.pick(grads)}
     addresses = {**launch.addresses, **({"grad": grad_addresses} if grad_addresses else {})}
-    order = list(map(rows.__getitem__, pairs))
     return Batch(launch.sizes, arrays, scalars, order, launch.keys, addresses, live)

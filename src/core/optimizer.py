@@ -133,12 +133,14 @@ class Optimizer:
         names = list(params)
         if self._unconfirmed:
             self._confirm(names, grads)
-        held = [self._records.get(name) for name in names]
+        held: list[Any] = list(map(self._records.get, names))
+        if not all(held):
+            held = [self._records.setdefault(name, {}) for name in names]
         work = Work(
             names,
             list(params.values()),
             grads,
-            [self._records.setdefault(n, {}) if r is None else r for n, r in zip(names, held)],
+            held,
             [0] * len(names),
             None,
             [settle(self.rule, vars(self))],

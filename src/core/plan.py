@@ -30,6 +30,8 @@ class Launch:
     sparse: Sparse | None
     ranks: Ranks | None
     members: list[int] = field(default_factory=list)
+    #: Whether the members are all the parameters, in order.
+    everyone: bool = False
     sizes: list[int] = field(default_factory=list)
     grad_bytes: list[int] = field(default_factory=list)
     keys: list[int] = field(default_factory=list)
@@ -40,6 +42,8 @@ class Launch:
     apart: list[int] = field(default_factory=list)
 
     def pick(self, column: Sequence[Any]) -> list[Any]:
+        if self.everyone:
+            return list(column)
         return list(map(column.__getitem__, self.members))
 
     def state_is_current(self, work: Work) -> bool:
@@ -60,9 +64,8 @@ def signature(work: Work, scaled: bool) -> tuple[Any, ...]:
         (backend, scaled, work.names, work.groups, work.storages),
         [settings.variant for settings in work.settings],
         list(map(id, work.records)),
-        fingerprint.forms(work.params, backend),
-        fingerprint.forms(work.grads, backend),
-        fingerprint.places(work.params, backend),
+        fingerprint.summary(work.params, backend, placed=True),
+        fingerprint.summary(work.grads, backend, placed=False),
     )
 
 
@@ -124,6 +127,8 @@ class Plan:
                 launch.sizes.append(size)
                 launch.grad_bytes.append(size * ITEM_BYTES[launch.spec.grad])
         self.launches = list(launches.values())
+        for launch in self.launches:
+            launch.everyone = launch.members == list(range(len(work.params)))
         self.used_sites = list(dict.fromkeys(self.sites.values()))
         shards = [work.shards[index] for index in self.sites] if work.shards else []
         #: The sets of processes to agree with, in an order that every process shares.

@@ -1,5 +1,7 @@
 """Nested dicts, lists and tuples of arrays, seen as leaves with dotted names."""
 
+import functools
+import operator
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -12,10 +14,21 @@ ROOT = "param"
 MAX_DEPTH = 100
 
 
+def _is_branch(kind: type) -> bool:
+    return issubclass(kind, (Mapping, list, tuple))
+
+
+@functools.lru_cache(8)
+def _numbers(count: int) -> list[str]:
+    return list(map(str, range(count)))
+
+
 def flatten(tree: Tree) -> dict[str, Array]:
     """The leaves by name, None included."""
     leaves: dict[str, Array] = {}
-    if isinstance(tree, (Mapping, list, tuple)):
+    if isinstance(tree, (list, tuple)) and not any(map(_is_branch, set(map(type, tree)))):
+        return dict(zip(_numbers(len(tree)), tree))
+    if _is_branch(type(tree)):
         _collect(tree, "", leaves, [])
     else:
         leaves[ROOT] = tree
@@ -31,7 +44,7 @@ def _collect(node: Tree, prefix: str, leaves: dict[str, Array], above: list[int]
     leaf_type = None  # Most leaves are of one type, and the test for a Mapping is slow.
     for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
         name = f"{prefix}{key}"
-        if type(child) is not leaf_type and isinstance(child, (Mapping, list, tuple)):
+        if type(child) is not leaf_type and _is_branch(type(child)):
             _collect(child, name + ".", leaves, above)
         elif name in leaves:
             raise ValueError(f"two leaves of the tree are both named {name!r}")
@@ -53,13 +66,13 @@ def rebuild(tree: Tree, leaves: Iterator[Array]) -> Tree:
 
 def updated(tree: Tree, old: list[Array], new: list[Array]) -> Tree:
     """The tree itself if its leaves were changed in place, otherwise one with the new leaves."""
-    return tree if all(a is b for a, b in zip(old, new)) else rebuild(tree, iter(new))
+    return tree if all(map(operator.is_, old, new)) else rebuild(tree, iter(new))
 
 
 def match(params: Mapping[str, Array], grads: Mapping[str, Array]) -> list[Array]:
     """Each parameter's gradient. A None stands for every parameter below it."""
     if params.keys() == grads.keys():
-        return [grads[name] for name in params]
+        return list(map(grads.__getitem__, params))
     absent = tuple(f"{name}." for name, grad in grads.items() if grad is None)
     for name in params:
         if name not in grads and not name.startswith(absent):

@@ -1,6 +1,7 @@
 """The torch.optim.Optimizer that steps with slimstep's engine."""
 
 import inspect
+import operator
 import os
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
@@ -137,7 +138,9 @@ class Optimizer(torch.optim.Optimizer):
     def _apply(
         self, engine: Engine, names: list[str], params: list[Any], groups: list[int]
     ) -> StepReport:
-        held: list[Any] = list(map(self.state.get, params))
+        # Hashing a tensor is slow, and the state is usually in the parameters' order.
+        ordered = len(self.state) == len(params) and all(map(operator.is_, self.state, params))
+        held: list[Any] = list(self.state.values() if ordered else map(self.state.get, params))
         blank = []
         if set(map(type, held)) != {Live} or not all(held):
             blank = [i for i, record in enumerate(held) if type(record) is not Live or not record]
