@@ -53,14 +53,15 @@ class Blocks:
         pointers: Mapping[str, Value],
         count: int,
         key: Value,
-        length: Value | None = None,
+        left: Value,
     ) -> None:
-        """`length` is the number of valid elements, if the program asks."""
+        """`left` counts the elements from there to the end of the chunk."""
         f, kernel = self.f, self.kernel = context.f, context.kernel
         self.context, self.program, self.count, self.key = context, program, count, key
         self.schedule = schedule = Schedule(program, kernel)
+        self.left = left
         # The masked form seldom runs, so it is kept quick to compile.
-        self.width = WIDTH if length is None else TOTAL_LANES
+        self.width = WIDTH if program.optimistic else TOTAL_LANES
         self.per_block: dict[Node, Value] = {}
         self.window = next((n.args[0] for n in program.nodes if n.op == "position"), None)
         size, slots = count * kernel.block, schedule.slots()
@@ -76,7 +77,7 @@ class Blocks:
         }
         backups = {name: f.allocate("i8", early) for name, early in self.early.items()}
         kept = {node: room[slot] for node, slot in slots.items()}
-        self.place = Place(f, kernel, schedule, context.lanes, pointers, backups, kept, length)
+        self.place = Place(f, kernel, schedule, context.lanes, pointers, backups, kept, left)
         self.sums = {
             number: [
                 f.variable(constant(0, TYPES[node.dtype], context.lanes))
@@ -97,9 +98,12 @@ class Blocks:
         lines = [
             (name, offset)
             for name, buffer in self.kernel.buffers.items()
-            if buffer.per == "element" and self.place.length is None
+            if buffer.per == "element" and self.program.optimistic
             for offset in range(0, self.width * storage.BITS[buffer.element] // 8, _LINE)
         ]
+        # What lies beyond the chunk is another thread's, or nobody's.
+        far = f.binary("icmp sgt", self.left, PREFETCH + self.count * self.kernel.block // 2)
+        self.ahead = f.select(far, i64(PREFETCH), i64(0))
         for name, buffer in self.kernel.buffers.items():
             if buffer.per == "block":
                 f.prefetch(self.place.pointers[name], _LINE)
@@ -176,7 +180,7 @@ class Blocks:
             for node in loop.reductions:
                 first = 0 if node in self.schedule.telling else 2**31 - (node.op == "block_min")
                 extremes[node] = f.variable(constant(first, "i32", context.lanes))
-            switches = loop.switches if place.length is None else []
+            switches = loop.switches if self.program.optimistic else []
             for outcomes in f.cases([scalars[node] for node in switches]):
                 self._elements(loop, block, dict(zip(switches, outcomes)), extremes, lines)
             for node, extreme in extremes.items():
@@ -214,5 +218,5 @@ class Blocks:
         with f.loop(self.kernel.block, self.width) as lane:
             index = f.binary("add", first, lane)
             for name, offset in lines:
-                f.prefetch(self.place.element(name, f.binary("add", index, PREFETCH)), offset)
+                f.prefetch(self.place.element(name, f.binary("add", index, self.ahead)), offset)
             iteration(self.place, loop, index, lane, self.width, outcomes, gather)

@@ -22,8 +22,8 @@ class Place:
     pointers: Mapping[str, Value]
     backups: Mapping[str, Value]
     kept: Mapping[Node, Value]
-    #: The number of valid elements, if the program asks.
-    length: Value | None
+    #: How many elements are valid.
+    length: Value
     #: Values that hold throughout the block, as vectors.
     fixed: dict[Node, Value] = field(default_factory=dict)
     #: The block's window on each table of noise.
@@ -64,7 +64,6 @@ def _evaluator(
             element = place.kernel.buffers[node.detail].element
             return storage.load(f, place.element(node.detail, index), element, lanes)
         if node.op == "valid":
-            assert place.length
             limit = f.splat(f.cast("trunc", place.length, "i32"), lanes)
             return f.binary("icmp slt", f.count_from(index, lanes), limit)
         if node.is_switch and node.args[0] in outcomes:

@@ -158,8 +158,10 @@ class Program:
     nodes: list[Node]
     stores: dict[str, Node]
     totals: list[Node]
-    #: Values that the program takes to be finite. If one is not, it must store nothing.
+    #: Values that the program takes to be finite. If one is not, it must change nothing.
     assumed: list[Node]
+    #: Whether it is for whole blocks only, and may make such assumptions.
+    optimistic: bool
 
     def stages(self, split: bool = False) -> dict[Node, int]:
         """For each node, how many passes over the block finish before it is computed.
@@ -217,6 +219,5 @@ def trace(kernel: Kernel, graph: Graph, optimistic: bool = False) -> Program:
         for name in kernel.written
     }
     totals = [graph.lift(results[name], "float32") for name in kernel.totals]
-    return Program(
-        needed_for([*stores.values(), *totals, *ops.assumed]), stores, totals, ops.assumed
-    )
+    nodes = needed_for([*stores.values(), *totals, *ops.assumed])
+    return Program(nodes, stores, totals, ops.assumed, optimistic)
