@@ -78,10 +78,12 @@ def _evaluator(
     return value
 
 
-def _unclamped(node: Node) -> tuple[Node, list[tuple[str, int]]]:
+def _unclamped(node: Node, schedule: Schedule, stage: int) -> tuple[Node, list[tuple[str, int]]]:
     """A code, and the clamps to apply to it, which are cheaper once it has been narrowed."""
     clamps: list[tuple[str, int]] = []
     while node.op in ("min", "max") and node.args[1].op == "constant":
+        if schedule.is_kept(node, stage):
+            break
         clamps.insert(0, (node.op, node.args[1].detail))
         node = node.args[0]
     return node, clamps
@@ -99,7 +101,9 @@ def iteration(
     """Compute and store `width` elements. `gather` is given each register's values and offset."""
     f, buffers = place.f, place.kernel.buffers
     coded = {
-        n: _unclamped(x) for n, x in loop.stores.items() if storage.is_code(buffers[n].element)
+        n: _unclamped(x, place.schedule, loop.stage)
+        for n, x in loop.stores.items()
+        if storage.is_code(buffers[n].element)
     }
     stores = {**loop.stores, **{name: node for name, (node, _) in coded.items()}}
     narrow: dict[str, list[Value]] = {

@@ -161,7 +161,9 @@ class _Driver:
         general, advanced = f.fresh("L"), f.fresh("L")
         group = GROUP if kernel.blockwise else kernel.block
         f.unless(f.binary("icmp sge", left, group), general)
-        Blocks(self.context, self.optimistic, pointers, group // kernel.block, key, left).emit(general)
+        Blocks(self.context, self.optimistic, pointers, group // kernel.block, key, left).emit(
+            general
+        )
         cursor.set(f.binary("add", at, group))
         f.jump(advanced)
 
