@@ -12,9 +12,9 @@ from slimstep.conformance.subject import FORMATS, relative_error
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_masking_leaves_bad_elements_alone(subject, format, rng):
-    bad, grads = [0, 700, 2047, 2300], rng.uniform(1, 2, size=(2, 2301))
+    bad, grads = [0, 700, 2047, 4100], rng.uniform(1, 2, size=(2, 4101))
     grads[1, bad] = np.nan, np.inf, 1e20, -np.inf
-    optimizer, before = subject.train(np.ones(2301), grads[:1], state=format)
+    optimizer, before = subject.train(np.ones(4101), grads[:1], state=format)
     with pytest.warns(ss.SlimstepWarning, match="not finite"):
         param = optimizer.step(subject.put(before), subject.put(grads[1]))
         got, count = subject.get(param), optimizer.last_step.nonfinite

@@ -21,6 +21,14 @@ def test_quiet_elements_move_beside_a_loud_one(subject, format):
     assert np.all(subject.get(param) < -2e-3)
 
 
+@pytest.mark.parametrize("format", CODED)
+def test_only_zero_is_stored_as_zero(subject, format):
+    """An element that lost its second moment would start afresh, with steps that are too long."""
+    grad = np.tile([1.0, 0.0, 1e-3, 1e-12], 300)
+    optimizer, _ = subject.train(np.zeros(1200), [grad], state=format)
+    np.testing.assert_array_equal(subject.get(optimizer.moments()["v"]) == 0, grad == 0)
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("format", CODED)
 def test_zero_gradients_leave_weights_to_the_bit(subject, format, rng):
