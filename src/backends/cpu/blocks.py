@@ -5,6 +5,7 @@ that is done once per block runs for all the blocks at once, as one short vector
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -94,7 +95,7 @@ class Blocks:
 
     def emit(self, otherwise: str = "") -> None:
         """Jumps to the label `otherwise`, with nothing changed, if an assumption fails."""
-        f, busy = self.f, [loop.stage for loop in self.schedule.loops if loop.results]
+        f, loops = self.f, self.schedule.loops
         lines = [
             (name, offset)
             for name, buffer in self.kernel.buffers.items()
@@ -107,12 +108,12 @@ class Blocks:
         for name, buffer in self.kernel.buffers.items():
             if buffer.per == "block":
                 f.prefetch(self.place.pointers[name], _LINE)
-        for loop in self.schedule.loops:
+        # Each loop fetches in proportion to its time, so that memory is busy throughout.
+        spent = [0, *itertools.accumulate(loop.cost for loop in loops)]
+        marks = [round(len(lines) * cost / spent[-1]) for cost in spent]
+        for loop, (start, stop) in zip(loops, itertools.pairwise(marks)):
             self._block_arithmetic(loop.stage)
-            if loop.results:  # Each loop fetches a share, so that memory is busy throughout.
-                start, stop = (
-                    (busy.index(loop.stage) + n) * len(lines) // len(busy) for n in (0, 1)
-                )
+            if loop.results:
                 self._loop(loop, lines[start:stop])
             if loop.stage == self.schedule.check:
                 self._check(otherwise)

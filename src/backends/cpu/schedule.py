@@ -32,6 +32,12 @@ class Loop:
         return [*self.kept, *self.stores.values(), *operands, *self.probes, *self.totals.values()]
 
     @property
+    def cost(self) -> int:
+        """Roughly, in instructions."""
+        each = [node for node in self.needs if node.level == Level.LANE and node.op != "bitcast"]
+        return sum(8 if node.op in ("div", "sqrt") else 1 for node in each) + len(self.results)
+
+    @property
     def switches(self) -> list[Node]:
         """Conditions that hold for a whole block, so that only one branch need be computed."""
         conditions = {node.args[0] for node in self.needs if node.is_switch}
@@ -40,8 +46,10 @@ class Loop:
 
 class Schedule:
     def __init__(self, program: Program, kernel: Kernel) -> None:
-        # From a code to a quotient is a longer chain than a processor can overlap with the next.
-        self.stages = program.stages(split=kernel.blockwise)
+        # From a code through a root to two quotients is too long a chain for a processor to overlap
+        # with the next. Two shorter loops run faster.
+        quotients = sum(node.op == "div" and node.level == Level.LANE for node in program.nodes)
+        self.stages = program.stages(split=kernel.blockwise and quotients > 1)
         self.loops = [Loop(stage) for stage in range(max(self.stages.values()) + 1)]
         reductions = [node for node in program.nodes if node.op in REDUCTIONS]
         for node in reductions:

@@ -180,6 +180,8 @@ class Program:
         for node in self.nodes:
             for arg in node.args:
                 uses[arg].append(stages[node] - (node.op in REDUCTIONS))
+                if arg.op == "bitcast":  # The same value under another type.
+                    uses[arg.args[0]].append(uses[arg][-1])
         for node in self.nodes:
             operands = [arg for arg in node.args if arg.level == Level.LANE]
             if node.level == Level.LANE and operands and node not in roots:

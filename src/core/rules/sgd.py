@@ -16,7 +16,8 @@ def descend(
 ) -> tuple[Array, Moments]:
     if "m" not in state:
         return param - h.lr * grad, {}
-    m = h.momentum * state["m"] + xp.where(h.step == 1, 1.0, 1 - h.dampening) * grad
+    share = xp.where(h.step == 1, 1.0, 1 - h.dampening)
+    m = h.momentum * state["m"] + xp.where(share == 1, grad, share * grad)
     return param - h.lr * (grad + h.momentum * m if h.nesterov else m), {"m": m}
 
 
