@@ -188,7 +188,8 @@ class Blocks:
                 four = self._pick(node, *f.split(extreme.get(), 4))
                 f.store(f.at(quarters[node], four.type, block), four)
         for node, pointer in quarters.items():  # The rest of the way for all blocks at once.
-            x = f.load(pointer, "i32", 4 * self.count)
+            places = [f.at(pointer, "i32", i64(4 * block)) for block in range(self.count)]
+            x = f.join([f.load(at, "i32", 4) for at in places])
             while x.width > self.count:
                 x = self._pick(node, *(f.shuffle(x, range(odd, x.width, 2)) for odd in (0, 1)))
             self.per_block[node] = x
