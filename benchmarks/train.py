@@ -1,6 +1,7 @@
 """Train the small transformer from scratch with each optimizer, and compare held-out loss."""
 
 import argparse
+import math
 import statistics
 
 import torch
@@ -26,8 +27,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=2500)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--only", nargs="+", choices=ADAMW, help="beside float32")
     options = parser.parse_args()
-    data, results = tokens(), {name: [] for name in ADAMW}
+    data, results = tokens(), {name: [] for name in ["float32", *(options.only or ADAMW)]}
     for seed in range(options.seeds):
         for name, runs in results.items():
             runs.append(train(name, seed, options.steps, *data))
@@ -37,9 +39,11 @@ def main():
         gaps = [run["held_out"] - base["held_out"] for run, base in zip(runs, results["float32"])]
         mean = statistics.fmean(run["held_out"] for run in runs)
         each = ", ".join(f"{gap:+.4f}" for gap in gaps)
-        rows.append((name, f"{mean:.4f}", f"{statistics.fmean(gaps):+.4f}", each))
-    print(table(("optimizer", "held-out loss", "over float32", "by seed"), rows))
-    save("train", results)
+        error = statistics.stdev(gaps) / len(gaps) ** 0.5 if len(gaps) > 1 else math.nan
+        rows.append((name, f"{mean:.4f}", f"{statistics.fmean(gaps):+.4f} ± {error:.4f}", each))
+    print(table(("optimizer", "held-out loss", "over float32 ± standard error", "by seed"), rows))
+    if not options.only:
+        save("train", results)
 
 
 if __name__ == "__main__":

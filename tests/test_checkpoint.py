@@ -116,6 +116,23 @@ def test_version_1_momentum_codes(format, octaves):
     np.testing.assert_allclose(optimizer.moments()["m"], np.sign(codes) * size * record["m_scale"])
 
 
+@pytest.mark.parametrize("format", ["int8", "int4"])
+def test_version_1_relative_codes(format):
+    """Adam's moments decode as docs/checkpoints.md says."""
+    optimizer = trained(format)[0]
+    record, at = optimizer.state_dict()["parameters"]["w"], np.arange(303)
+    m, v, zero = record["m"].astype("i"), record["v"].astype("i"), 0
+    blocks = at // {"int8": 256, "int4": 128}[format]
+    scale, base, step = (record[part][blocks] for part in ("m_scale", "v_base", "v_step"))
+    if format == "int4":
+        m, v = ((codes[at // 2] >> (at % 2 * 4)) & 15 for codes in (m, v))
+        zero = scale.view("i") & 15
+    root = np.where(v == 0, 0, (base + v * step).astype("i").view("f"))
+    moments = optimizer.moments("w")
+    np.testing.assert_allclose(moments["v"].ravel(), root**2, rtol=1e-6)
+    np.testing.assert_allclose(moments["m"].ravel(), (m - zero) * scale * root, rtol=1e-6)
+
+
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     path = tmp_path_factory.mktemp("saved") / "state"

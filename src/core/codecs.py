@@ -32,10 +32,15 @@ class Codec(abc.ABC):
     def decode(self, ops: Ops, parts: Parts) -> Array: ...
 
 
-def _block_peak(ops: Ops, x: Array) -> Array:
-    """Each block's largest |x|, kept where it and its reciprocal survive being scaled."""
-    peak = ops.from_bits(ops.block_max(ops.bits(x) & _INT_MAX))
+def _block_peak(ops: Ops, bits: Array) -> Array:
+    """Each block's largest positive value, kept where it and its reciprocal survive being scaled."""
+    peak = ops.from_bits(ops.maximum(ops.block_max(bits), 0))
     return ops.clip(peak, 2.0**-110, FLOAT32_MAX * (1 - 2**-20))
+
+
+def _block_size(ops: Ops, x: Array) -> Array:
+    """Each block's largest |x|, likewise."""
+    return _block_peak(ops, ops.bits(x) & _INT_MAX)
 
 
 @dataclass(frozen=True)
@@ -74,7 +79,7 @@ class Float16(Codec):
         return {"": Buffer("float16"), "_scale": Buffer("float32", "block")}
 
     def encode(self, ops: Ops, x: Array, dither: Dither | None) -> Parts:
-        scale = ops.from_bits((ops.bits(_block_peak(ops, x)) & 0x7F800000) - 15 * _OCTAVE)
+        scale = ops.from_bits((ops.bits(_block_size(ops, x)) & 0x7F800000) - 15 * _OCTAVE)
         scaled = ops.clip(x * (1.0 / scale), -largest("float16"), largest("float16"))
         if self.positive:
             scaled = ops.where(x > 0.0, ops.maximum(scaled, 2.0**-24), scaled)
@@ -100,11 +105,45 @@ class Linear(Codec):
 
     def encode(self, ops: Ops, x: Array, dither: Dither | None) -> Parts:
         # The margin keeps the peak, with its noise and rounding errors, from rounding past `top`.
-        scale = _block_peak(ops, x) * ((1 + 2**-20) / self.top)
+        scale = _block_size(ops, x) * ((1 + 2**-20) / self.top)
         return {"": round_to_integer(ops, x * (1.0 / scale), dither), "_scale": scale}
 
     def decode(self, ops: Ops, parts: Parts) -> Array:
         return ops.convert(parts[""], "float32") * parts["_scale"]
+
+
+@dataclass(frozen=True)
+class Lopsided(Linear):
+    """Evenly spaced unsigned codes, shared between the two signs as each block needs them.
+
+    The code for zero is in the low bits of the scale. With sixteen codes, one wasted on the side
+    with the smaller peak is worth saving.
+    """
+
+    @property
+    def parts(self) -> Mapping[str, Buffer]:
+        return {"": Buffer(f"uint{self.width}"), "_scale": Buffer("float32", "block")}
+
+    @property
+    def top(self) -> int:
+        return (1 << self.width) - 1
+
+    def encode(self, ops: Ops, x: Array, dither: Dither | None) -> Parts:
+        top, bits = self.top, ops.bits(x)
+        # Dividing first keeps the sum finite. The margin is `Linear`'s.
+        above, below = (
+            _block_peak(ops, b) * ((1 + 2**-20) / top) for b in (bits, bits ^ ~_INT_MAX)
+        )
+        zero = ops.clip(ops.convert(below / (above + below) * top, "int32"), 1, top - 1)
+        share = ops.convert(zero, "float32") * (1 / top)
+        least = ops.maximum(below / share, above / (1.0 - share))
+        scale = ops.from_bits(((ops.bits(ops.minimum(least, FLOAT32_MAX / 16)) | top) + 1) | zero)
+        code = round_to_integer(ops, x * (1.0 / scale), dither) + zero
+        return {"": ops.clip(code, 0, top), "_scale": scale}
+
+    def decode(self, ops: Ops, parts: Parts) -> Array:
+        scale = parts["_scale"]
+        return ops.convert(parts[""] - (ops.bits(scale) & self.top), "float32") * scale
 
 
 @dataclass(frozen=True)
@@ -122,7 +161,7 @@ class Companded(Linear):
 
     def encode(self, ops: Ops, x: Array, dither: Dither | None) -> Parts:
         top = self.top
-        scale = _block_peak(ops, x) * (1 / (2**self.octaves - 1))
+        scale = _block_size(ops, x) * (1 / (2**self.octaves - 1))
         bits = ops.bits(ops.abs(x) * (1.0 / scale) + 1.0) - 127 * _OCTAVE
         steps = ops.convert(ops.signed(bits, ops.bits(x)), "float32") * (1 / self._step)
         return {"": ops.clip(round_to_integer(ops, steps, dither), -top, top), "_scale": scale}

@@ -8,7 +8,18 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from .arrays import Array
-from .codecs import BFloat16, Codec, Companded, Exact, Float16, Lattice, Linear, Logarithmic, Parts
+from .codecs import (
+    BFloat16,
+    Codec,
+    Companded,
+    Exact,
+    Float16,
+    Lattice,
+    Linear,
+    Logarithmic,
+    Lopsided,
+    Parts,
+)
 from .kernel import Buffer
 from .ops import Ops
 from .rounding import Dither
@@ -68,7 +79,7 @@ FORMATS = {
     "bf16": _uniform(BFloat16()),
     "fp16": Format(256, Float16(), Float16(), Float16(positive=True), roots=True),
     "int8": Format(256, Companded(8, 4), Linear(8), Lattice(8, 24), roots=True),
-    "int4": Format(128, Companded(4, 3), Linear(4), Logarithmic(4, 16), roots=True),
+    "int4": Format(128, Companded(4, 3), Lopsided(4), Logarithmic(4, 16), roots=True),
 }
 #: What users may ask for. "fp64" is what "fp32" means for float64 weights.
 DENSE = ("fp32", "fp16", "bf16", "int8", "int4")
