@@ -60,11 +60,14 @@ class Blocks:
         f, kernel = self.f, self.kernel = context.f, context.kernel
         self.context, self.program, self.count, self.key = context, program, count, key
         self.schedule = schedule = Schedule(program, kernel)
-        self.left = left
+        # What lies beyond the chunk is another thread's, or nobody's, and is not fetched.
+        far = f.binary("icmp sgt", left, PREFETCH + count * kernel.block // 2)
+        self.ahead = f.select(far, i64(PREFETCH), i64(0))
         # The masked form seldom runs, so it is kept quick to compile.
         self.width = WIDTH if program.optimistic else TOTAL_LANES
         self.per_block: dict[Node, Value] = {}
-        self.window = next((n.args[0] for n in program.nodes if n.op == "position"), None)
+        #: Where a block reads the tables of noise. A program has one such value at most.
+        self.window = [node.args[0] for node in program.nodes if node.op == "position"]
         size, slots = count * kernel.block, schedule.slots()
         room = {
             slot: f.allocate(kept_type(slot[0]), size) for slot in dict.fromkeys(slots.values())
@@ -87,7 +90,7 @@ class Blocks:
             for loop in schedule.loops
             for number, node in loop.totals.items()
         }
-        #: Squares are added unrounded, so apart from what could cancel an overflow.
+        #: Squares are added before rounding, so they are kept from terms that could hide an overflow.
         self.probes = {
             kind: f.variable(constant(0, TYPES[kind[0]], context.lanes))
             for kind in dict.fromkeys((node.dtype, _is_square(node)) for node in program.assumed)
@@ -102,9 +105,6 @@ class Blocks:
             if buffer.per == "element" and self.program.optimistic
             for offset in range(0, self.width * storage.BITS[buffer.element] // 8, _LINE)
         ]
-        # What lies beyond the chunk is another thread's, or nobody's.
-        far = f.binary("icmp sgt", self.left, PREFETCH + self.count * self.kernel.block // 2)
-        self.ahead = f.select(far, i64(PREFETCH), i64(0))
         for name, buffer in self.kernel.buffers.items():
             if buffer.per == "block":
                 f.prefetch(self.place.pointers[name], _LINE)
@@ -161,11 +161,11 @@ class Blocks:
 
     def _loop(self, loop: Loop, lines: Sequence[tuple[str, int]]) -> None:
         f, context, place = self.f, self.context, self.place
-        tabulated = [node for node in loop.needs if node.level == Level.POSITION]
-        columns = {}
-        for node in [*loop.needs, *[self.window] * bool(tabulated)]:
-            if node is not None and node.level == Level.BLOCK:
-                columns[node] = f.variable(as_kept(f, self.per_block[node]))
+        columns = {
+            node: f.variable(as_kept(f, self.per_block[node]))
+            for node in [*loop.needs, *self.window]
+            if node.level == Level.BLOCK
+        }
         quarters = {node: f.allocate("i32", 4 * self.count) for node in loop.reductions}
         with f.loop(self.count) as block:
             scalars = {n: context.uniforms[n] for n in loop.needs if n.level == Level.UNIFORM}
@@ -173,10 +173,10 @@ class Blocks:
                 x = f.load(f.at(column.pointer, column.element, block), column.element)
                 scalars[node] = f.binary("icmp ne", x, 0) if node.dtype == "bool" else x
             place.fixed = {node: f.splat(x, context.lanes) for node, x in scalars.items()}
-            for node in tabulated:
-                assert self.window is not None
-                start = f.cast("zext", scalars[self.window], "i64")
-                place.windows[node] = f.at(context.tables[node], TYPES[node.dtype], start)
+            for node in loop.needs:
+                if node.level == Level.POSITION:
+                    start = f.cast("zext", scalars[self.window[0]], "i64")
+                    place.windows[node] = f.at(context.tables[node], TYPES[node.dtype], start)
             extremes = {}
             for node in loop.reductions:
                 first = 0 if node in self.schedule.telling else 2**31 - (node.op == "block_min")
