@@ -295,6 +295,28 @@ def test_stepping_during_backward_refuses_global_guards(option):
         backward(model, 0)
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda params, _: nn.utils.clip_grad_norm_(params, 1.0),
+        lambda params, _: nn.utils.clip_grad_norm_(params, 1.0, foreach=False),
+        lambda params, _: nn.utils.clip_grad_value_(params, 1.0),
+        lambda params, _: params[0].grad.data.mul_(2),
+        lambda _, unscale: unscale(),
+    ],
+)
+def test_stepping_during_backward_refuses_work_on_spent_gradients(use):
+    model, scaler = network(), torch.amp.GradScaler("cpu")
+    optimizer, params = slim.AdamW8bit(model.parameters()), list(model.parameters())
+    scaler.scale(torch.ones(()))
+    with optimizer.step_in_backward():
+        backward(model, 0)
+        assert "applied during backward" in repr(params[0].grad)
+        with pytest.raises(RuntimeError, match="already been applied"):
+            use(params, lambda: scaler.unscale_(optimizer))
+    assert all(param.grad is None for param in params)
+
+
 def test_a_frozen_parameter_may_be_anything():
     model = network()
     absent = nn.Parameter(torch.empty(3, device="meta"), requires_grad=False)

@@ -1,6 +1,7 @@
 """Stepping during backward, so that the model's gradients never all exist at once."""
 
 import functools
+import math
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,6 +14,31 @@ if TYPE_CHECKING:
     from .optimizer import Optimizer
 
 
+class _Spent(torch.Tensor):
+    """Stands for an applied gradient until `step()`. With None, clipping would quietly do nothing."""
+
+    @classmethod
+    def like(cls, param: torch.Tensor) -> "_Spent":
+        return param.new_full((), math.nan).expand(param.shape).as_subclass(cls)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__ == "__get__":  # An attribute, such as the shape.
+            return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
+        raise RuntimeError(
+            "this gradient has already been applied and freed: stepping during backward cannot be "
+            "combined with clipping, unscaling or reading gradients after backward"
+        )
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return "<a gradient that was applied during backward>"
+
+
+def _clear(param: torch.Tensor, _: object = None) -> None:
+    if isinstance(param.grad, _Spent):
+        param.grad = None
+
+
 class InBackward:
     """The hooks of `Optimizer.step_in_backward`. Also a context manager that removes them.
 
@@ -23,13 +49,13 @@ class InBackward:
         self._optimizer = optimizer
         self._refuse_what_cannot_work()
         self._reports: dict[str, StepReport] = {}
-        self._handles = [
-            param.register_post_accumulate_grad_hook(
-                functools.partial(self._step, Engine(optimizer.rule), name, group)
-            )
-            for name, param, group in zip(*optimizer._parameters())
-            if param.requires_grad
-        ]
+        self._params, self._handles = [], []
+        for name, param, group in zip(*optimizer._parameters()):
+            if param.requires_grad:
+                step = functools.partial(self._step, Engine(optimizer.rule), name, group)
+                self._params.append(param)
+                self._handles.append(param.register_hook(functools.partial(_clear, param)))
+                self._handles.append(param.register_post_accumulate_grad_hook(step))
 
     def _refuse_what_cannot_work(self) -> None:
         optimizer, distributed = self._optimizer, torch.distributed
@@ -38,10 +64,10 @@ class InBackward:
             and distributed.is_initialized()
             and distributed.get_world_size() > 1
         )
+        whole = "which needs all gradients at once"
         conflicts = {
-            "max_grad_norm, which needs all gradients at once": optimizer.max_grad_norm is not None,
-            f"nonfinite={optimizer.nonfinite!r}, which needs all gradients at once": optimizer.nonfinite
-            != "mask",
+            f"max_grad_norm, {whole}": optimizer.max_grad_norm is not None,
+            f"nonfinite={optimizer.nonfinite!r}, {whole}": optimizer.nonfinite != "mask",
             "several processes, whose gradients are averaged after it would have stepped": several,
         }
         for conflict, present in conflicts.items():
@@ -60,9 +86,13 @@ class InBackward:
                 "during backward cannot be combined with gradient accumulation"
             )
         self._reports[name] = self._optimizer._apply(engine, [name], [param], [group])
-        param.grad = None
+        param.grad = _Spent.like(param)
 
-    def finish_step(self, rest: StepReport) -> StepReport:
+    def _clear(self) -> None:
+        for param in self._params:
+            _clear(param)
+
+    def _finish_step(self, rest: StepReport) -> StepReport:
         """One report for the hooks' steps and for that of any other parameters."""
         reports = [report for report in (*self._reports.values(), rest) if report.backend] or [rest]
         self._reports = {}
@@ -70,6 +100,7 @@ class InBackward:
         return StepReport(reports[0].backend, all(r.fused for r in reports), None, True, counts)
 
     def remove(self) -> None:
+        self._clear()
         for handle in self._handles:
             handle.remove()
         if self._optimizer._in_backward is self:

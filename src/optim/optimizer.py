@@ -130,9 +130,11 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        if self._in_backward:
+            self._in_backward._clear()
         self.last_step = self._apply(self._engine, *self._parameters())
         if self._in_backward:
-            self.last_step = self._in_backward.finish_step(self.last_step)
+            self.last_step = self._in_backward._finish_step(self.last_step)
         return loss
 
     def _apply(

@@ -1,11 +1,12 @@
 """Which of a program's loops computes, keeps and stores each value."""
 
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ...core.kernel import Kernel
 from ..fusion.graph import REDUCTIONS, Level, Node
-from ..fusion.trace import Program
+from ..fusion.trace import Program, needed_for
 
 #: A loop has a form for each outcome of this many conditions, and blends for any others.
 _SWITCHES = 2
@@ -75,7 +76,7 @@ class Schedule:
                 self.loops[self.stages[node]].totals[number] = node
         self._place_stores(program, kernel)
         for loop in reversed(self.loops):
-            loop.needs = self._needs(loop.results, loop.stage)
+            loop.needs = needed_for(loop.results, functools.partial(self._is_given, loop.stage))
             for node in loop.needs:
                 if self.is_kept(node, loop.stage):
                     home = self.loops[self.stages[node]]
@@ -86,16 +87,8 @@ class Schedule:
         redone = node.op in ("load", "bitcast", "valid")
         return node.level == Level.LANE and self.stages[node] < stage and not redone
 
-    def _needs(self, results: Iterable[Node], stage: int) -> list[Node]:
-        found: dict[int, Node] = {}
-        pending = list(results)
-        while pending:
-            node = pending.pop()
-            if node.number not in found:
-                found[node.number] = node
-                if node.level == Level.LANE and not self.is_kept(node, stage):
-                    pending += node.args
-        return [found[number] for number in sorted(found)]
+    def _is_given(self, stage: int, node: Node) -> bool:
+        return node.level != Level.LANE or self.is_kept(node, stage)
 
     def _place_stores(self, program: Program, kernel: Kernel) -> None:
         """As soon as the value is known, but all together if a later loop may read the old one."""

@@ -1,6 +1,6 @@
 """Run a kernel's function on symbols, to get its program."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -139,15 +139,15 @@ def _not_implied(values: list[Node]) -> list[Node]:
     return list({value.number: value for value in values if value.number not in implied}.values())
 
 
-def needed_for(roots: Iterable[Node]) -> list[Node]:
-    """The roots and all that they depend on, operands first."""
+def needed_for(roots: Iterable[Node], given: Callable[[Node], bool] | None = None) -> list[Node]:
+    """The roots and all that they depend on, operands first. A `given` node depends on nothing."""
     found: dict[int, Node] = {}
     pending = list(roots)
     while pending:
         node = pending.pop()
         if node.number not in found:
             found[node.number] = node
-            pending += node.args
+            pending += () if given and given(node) else node.args
     return [found[number] for number in sorted(found)]
 
 
