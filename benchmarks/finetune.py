@@ -14,7 +14,7 @@ MODEL, CONTEXT = "distilbert/distilgpt2", 64
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--steps", type=int, default=100)
     steps = parser.parse_args().steps
     text = " ".join(" ".join(dict.fromkeys(pydoc_data.topics.topics.values())).split())
     ids = torch.tensor(AutoTokenizer.from_pretrained(MODEL)(text, verbose=False).input_ids)

@@ -74,6 +74,16 @@ def test_a_rare_row_follows_the_reference(subject, format, rng):
 
 @pytest.mark.long
 @pytest.mark.parametrize("format", CODED)
+def test_steps_are_as_long_as_the_references_on_average(subject, format, rng):
+    """Dividing by a noisy root biases a step, unless the rounding allows for it."""
+    sizes = np.exp(rng.normal(size=4096))
+    grads = np.float32(sizes * (1 + rng.normal(size=(300, 4096))))
+    _, got = subject.train(np.zeros(4096), grads, state=format, weight_decay=0.0)
+    assert np.mean(got / oracle.trained(0, grads, weight_decay=0.0)) == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("format", CODED)
 def test_slow_sums_do_not_stall(subject, format, rng):
     """Late in this run, a step adds far less than one level to either."""
     grad = rng.uniform(0.5, 2, 1024)

@@ -4,6 +4,7 @@
 """
 
 import abc
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -197,6 +198,13 @@ class Logarithmic(Codec):
         """The bits of code 1, and the step. Rounding it down keeps the top code within the span."""
         return low, ops.maximum(ops.convert(span * (1 / (self.top - 1)), "int32") - 1, 0)
 
+    def curvature(self, ops: Ops, step: Array) -> Array:
+        """Dither leaves √x unbiased, which for the root of an average leaves 1 / x so.
+
+        Left unbiased in its logarithm, a root that wanders by 20% would shorten steps by 2%.
+        """
+        return ops.convert(step, "float32") * (math.log(2) / 2 / _OCTAVE)
+
     def encode(self, ops: Ops, x: Array, dither: Dither | None) -> Parts:
         bits = ops.bits(x)
         high = ops.block_max(bits)
@@ -206,7 +214,8 @@ class Logarithmic(Codec):
         first, step = self.grid(ops, low, ops.convert(high - low, "float32"))
         first = ops.minimum(first, _GREATEST_ROOT - (self.top - 1) * step)
         per_step = 1.0 / ops.convert(ops.maximum(step, 1), "float32")
-        code = round_to_integer(ops, ops.convert(bits - first, "float32") * per_step, dither, 1.0)
+        steps = ops.convert(bits - first, "float32") * per_step
+        code = round_to_integer(ops, steps, dither, 1.0, self.curvature(ops, step))
         code = ops.where(least < low, ops.maximum(code, ops.minimum(bits, 1)), code)
         return {"": ops.clip(code, 0, self.top), "_base": first - step, "_step": step}
 
@@ -229,3 +238,7 @@ class Lattice(Logarithmic):
         step = ops.convert(real, "int32")
         near = ops.convert(ops.convert(low, "float32") / real, "int32") * step
         return ops.where(near > low, near - step, near), step
+
+    def curvature(self, ops: Ops, step: Array) -> Array:
+        """The levels are too close for it to matter."""
+        return None

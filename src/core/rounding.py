@@ -23,7 +23,9 @@ TICKS = 1 << 23
 _LARGEST = {"float16": 65504.0, "bfloat16": (2 - 2**-7) * 2.0**127}
 FLOAT32_MAX = (2 - 2**-23) * 2.0**127
 #: How far each stream advances per step. No small fraction comes close to a quadratic irrational.
-_STRIDES = ((1 + math.sqrt(5)) / 2, *map(math.sqrt, (2, 3, 7, 13, 11, 19, 6)))
+#: A code and its coming noise are not quite independent, which biases v by a part of a level. Of
+#: sixteen strides, √13 did so least in int4.
+_STRIDES = ((1 + math.sqrt(5)) / 2, *map(math.sqrt, (13, 2, 3, 7, 11, 19, 6)))
 MAX_STREAMS = len(_STRIDES)
 
 
@@ -68,9 +70,20 @@ class Dither:
         return (self.phase >> 16) & 0xFFFF
 
 
-def round_to_integer(ops: Ops, x: Array, dither: Dither | None, plus: float = 0.0) -> Array:
-    """Round x + `plus`, without bias if there is dither, otherwise to nearest."""
-    return ops.convert(x + (plus if dither is None else dither.centred(ops) + plus), "int32")
+def round_to_integer(
+    ops: Ops, x: Array, dither: Dither | None, plus: float = 0.0, curvature: Array = None
+) -> Array:
+    """Round x + `plus`, without bias if there is dither, otherwise to nearest.
+
+    With a small `curvature`, it is exp(curvature · x) that has no bias.
+    """
+    if dither is None:
+        return ops.convert(x + plus, "int32")
+    centred = dither.centred(ops)
+    noise = centred + plus
+    if curvature is not None:
+        noise = noise - curvature * (0.125 - 0.5 * (centred * centred))
+    return ops.convert(x + noise, "int32")
 
 
 def round_to_16_bits(ops: Ops, x: Array, dtype: str, dither: Dither | None) -> Array:
