@@ -9,11 +9,10 @@ import time
 import numpy as np
 import torch
 
-import slimstep as ss
 import slimstep.optim as slim
 from slimstep.cli import workloads
 from slimstep.cli.table import table
-from slimstep.cli.timing import interleaved, peak_growth
+from slimstep.cli.timing import interleaved
 
 fused_adamw = functools.partial(torch.optim.AdamW, fused=True)
 
@@ -119,17 +118,25 @@ def own_rule():
     )
 
 
+_MEMORY = """
+import sys, numpy, slimstep
+from slimstep.cli.timing import peak_growth, resident_bytes
+optimizer = slimstep.AdamW8bit(backend=sys.argv[1])
+param, grad = numpy.ones((2, 128 << 20), "f")
+code = resident_bytes("RssFile")
+growth = peak_growth(lambda: optimizer.step(param, grad))
+code = resident_bytes("RssFile") - code
+print(growth - code - optimizer.memory_usage(), code)
+"""
+
+
 def memory():
-    """A first step on 128M parameters. The last takes another rule, so it too has to compile."""
-    param, grad = np.ones((2, 128 << 20), np.float32)
-    for backend, name in (
-        ("portable", "portable"),
-        ("numpy", "fused, loading LLVM"),
-        ("numpy", "fused, LLVM loaded"),
-    ):
-        optimizer = (ss.Adam8bit if "loaded" in name else ss.AdamW8bit)(backend=backend)
-        growth = peak_growth(functools.partial(optimizer.step, param, grad))
-        yield f"MiB beyond the state, {name}", (growth - optimizer.memory_usage()) / 2**20
+    """The first step of a new process, on 128M parameters."""
+    for backend, name in (("numpy", "fused"), ("portable", "portable")):
+        output = subprocess.check_output([sys.executable, "-c", _MEMORY, backend])
+        allocated, mapped = (int(count) / 2**20 for count in output.split())
+        yield f"MiB allocated beyond the state, {name}", allocated
+        yield f"MiB of libraries mapped from disk, {name}", mapped
 
 
 def first_step():

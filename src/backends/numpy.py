@@ -61,6 +61,7 @@ def slimstep_backend() -> Backend:
             overlap=host.exact_overlap(_address, _layout),
             moves=False,
         ),
+        namespace=np,  # It conforms as it is, and the wrapper imports all of its subpackages.
         bitcast=host.reinterpret,
         put=np.put,
         context=host.quiet,

@@ -29,15 +29,11 @@ def interleaved(
     return {name: statistics.median(values) for name, values in times.items()}
 
 
-def _status(field: str) -> int:
+def resident_bytes(field: str = "VmRSS") -> int:
+    """One of the sizes that Linux reports for this process."""
     match = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
     assert match
     return int(match[1]) * 1024
-
-
-def resident_bytes() -> int:
-    """On Linux."""
-    return _status("VmRSS")
 
 
 def peak_growth(work: Callable[[], object]) -> int | None:
@@ -52,4 +48,4 @@ def peak_growth(work: Callable[[], object]) -> int | None:
         work()
         return None
     work()
-    return _status("VmHWM") - before
+    return resident_bytes("VmHWM") - before

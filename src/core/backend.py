@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from .arrays import Array
+from .arrays import Array, Namespace
 from .kernel import Kernel, Launcher
 
 
@@ -75,6 +75,8 @@ class Backend:
     #: that gives its value, or None while that would mean waiting. Returns None on other devices.
     watch: Callable[[DeviceId], Callable[[Array], Callable[[], float | None]] | None] | None = None
 
+    #: The array-API namespace. By default it is the one that array-api-compat gives.
+    namespace: Namespace = None
     #: Reinterprets an array's memory as another dtype of the same size.
     bitcast: Callable[[Array, Any], Array] | None = None
     #: `put(array, indices, values)` assigns in place at row-major indices.

@@ -62,7 +62,7 @@ class Site:
     def __init__(self, backend: Backend, portable: bool, id: DeviceId, sample: Array) -> None:
         self.backend = backend
         self.id = id
-        self.xp = array_namespace(sample)
+        self.xp = backend.namespace or array_namespace(sample)
         self.device = device(sample)
         self.name = PORTABLE if portable else backend.name
         self._compile = None if portable else backend.compile

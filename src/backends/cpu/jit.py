@@ -23,8 +23,6 @@ _SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
 def _optimised(text: str, target: Target) -> tuple[Any, Any]:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
     machine = llvm.Target.from_triple(target.triple).create_target_machine(
         cpu=target.cpu, features=target.features, opt=2, jit=True
     )
@@ -41,6 +39,8 @@ def _optimised(text: str, target: Target) -> tuple[Any, Any]:
 
 
 def assembly(kernel: Kernel, target: Target) -> str:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
     module, machine = _optimised(source(kernel, target).text, target)
     return str(machine.emit_assembly(module))
 
@@ -58,6 +58,8 @@ def _compiled(kernel: Kernel, target: Target) -> _Compiled:
     if halves and target.is_x86 and not target.has("f16c"):
         raise Unavailable("this processor has no float16 conversions (F16C)")
     text, scalars = source(kernel, target)
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
     try:
         engine = llvm.create_mcjit_compiler(*_optimised(text, target))
         engine.finalize_object()
