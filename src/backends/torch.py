@@ -1,5 +1,6 @@
 """The torch backend: the CPU, CUDA and Apple's MPS."""
 
+import collections
 import contextlib
 import itertools
 import operator
@@ -92,7 +93,9 @@ def _layout(tensor: Array) -> Layout:
     return Layout(tuple(stride * size for stride in tensor.stride()), True, direct)
 
 
-_described = host.attributes("ndim", "dtype", "device")
+_SHAPE, _DTYPE, _DEVICE, _IS_CPU = map(operator.attrgetter, ("shape", "dtype", "device", "is_cpu"))
+#: A number for each shape. Thousands of live torch.Size objects would set off the garbage collector.
+_SHAPES: dict[Any, int] = collections.defaultdict(itertools.count().__next__)
 
 
 def _fingerprint(tensors: Sequence[Array]) -> Any:
@@ -100,9 +103,12 @@ def _fingerprint(tensors: Sequence[Array]) -> Any:
         plain = all(map(sys.modules["torch"].Tensor.is_contiguous, tensors))
     except RuntimeError:  # Compressed sparse layouts have no strides.
         plain = False
-    # Thousands of live torch.Size objects would set off the garbage collector at every step.
-    lengths = list(itertools.chain.from_iterable(map(operator.attrgetter("shape"), tensors)))
-    return lengths, _described(tensors), plain or [_is_sparse(x) or x.stride() for x in tensors]
+    return (
+        list(map(_SHAPES.__getitem__, map(_SHAPE, tensors))),
+        list(map(_DTYPE, tensors)),
+        all(map(_IS_CPU, tensors)) or list(map(_DEVICE, tensors)),
+        plain or [_is_sparse(x) or x.stride() for x in tensors],
+    )
 
 
 def _entries(tensor: Array) -> tuple[Array, Array] | None:
