@@ -20,7 +20,7 @@ from .schedule import Loop, Schedule
 #: Totals are summed in this many lanes on every CPU, so that all add in the same order.
 TOTAL_LANES = 16
 #: How many elements ahead memory is fetched.
-PREFETCH = 768
+PREFETCH = 512
 #: Elements per iteration.
 WIDTH = 32
 _LINE = 64
@@ -99,10 +99,12 @@ class Blocks:
     def emit(self, otherwise: str = "") -> None:
         """Jumps to the label `otherwise`, with nothing changed, if an assumption fails."""
         f, loops = self.f, self.schedule.loops
+        # One loop that updates its arrays is served best by the processor's own prefetching.
+        steady = len(loops) == 1 and bool(self.kernel.written)
         lines = [
             (name, offset)
             for name, buffer in self.kernel.buffers.items()
-            if buffer.per == "element" and self.program.optimistic
+            if buffer.per == "element" and self.program.optimistic and not steady
             for offset in range(0, self.width * storage.BITS[buffer.element] // 8, _LINE)
         ]
         for name, buffer in self.kernel.buffers.items():
