@@ -142,6 +142,7 @@ def test_grad_scaler(unscale):
     assert_follows_torch(run)
 
 
+@pytest.mark.filterwarnings("ignore:Guards may run slower on Python 3.13.0")  # torch says so.
 def test_under_torch_compile():
     model, twin = network(), network()
     optimizer = slim.AdamW8bit(model.parameters())
