@@ -29,6 +29,18 @@ def test_only_zero_is_stored_as_zero(subject, format):
     np.testing.assert_array_equal(subject.get(optimizer.moments()["v"]) == 0, grad == 0)
 
 
+@pytest.mark.parametrize(("option", "value"), [("eps", 0.0), ("state", "int4")])
+def test_errors_that_eps_hides_do_not_grow_without_it(subject, option, value, rng):
+    """Half of these gradients are far below eps, so int8 keeps their momentum only coarsely."""
+    grads = rng.normal(size=(11, 8192)) * np.tile([1e-3, 1e-7], 4096)
+    optimizer, _ = subject.train(np.zeros(8192), grads[:10], state="int8", eps=1e-3)
+    setattr(optimizer, option, value)
+    param = optimizer.step(subject.put(np.zeros(8192)), subject.put(grads[10]))
+    state = {name: subject.get(x) for name, x in optimizer.moments().items()}
+    assert np.abs(subject.get(param)).max() < 2e-3
+    assert np.all(np.abs(state["m"]) <= 15 * np.sqrt(state["v"]))
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("format", CODED)
 def test_zero_gradients_leave_weights_to_the_bit(subject, format, rng):

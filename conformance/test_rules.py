@@ -76,6 +76,7 @@ def reference(optimizer, p, g, state, t):
     if rule.update.__module__.startswith("slimstep.core"):
         return oracle.step(rule.name, p, g, state, t, h)
     xp, h = Ops(np), types.SimpleNamespace(**h, step=t)
+    h.offset = rule.offset(xp, h) if rule.offset else 0.0
     h.norms = {name: np.linalg.norm(term(xp, p, g, state, h)) for name, term in rule.norms.items()}
     if rule.matrix:
         h.matrix = rule.matrix[1](xp, rule.matrix[0](xp, p, g, state, h), h)

@@ -13,8 +13,8 @@ def adabelief(xp, param, grad, state, h):
     beta1, beta2 = h.betas
     m = beta1 * state["m"] + (1 - beta1) * grad
     v = beta2 * state["v"] + (1 - beta2) * (grad - m) ** 2
-    denominator = xp.sqrt(v) / xp.sqrt(1 - beta2**h.step) + h.eps
-    return param - h.lr / (1 - beta1**h.step) * (m / denominator), {"m": m, "v": v}
+    rate = h.lr * xp.sqrt(1 - beta2**h.step) / (1 - beta1**h.step)
+    return param - rate * (m / (xp.sqrt(v) + h.offset)), {"m": m, "v": v}
 
 
 ADABELIEF = ss.Rule(
@@ -22,6 +22,7 @@ ADABELIEF = ss.Rule(
     adabelief,
     states={"m": ss.State("average", relative_to="v"), "v": ss.State("magnitude")},
     defaults={"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8},
+    offset=lambda xp, h: h.eps * xp.sqrt(1 - h.betas[1] ** h.step),
 )
 
 

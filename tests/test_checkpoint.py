@@ -119,18 +119,25 @@ def test_version_1_momentum_codes(format, octaves):
 @pytest.mark.parametrize("format", ["int8", "int4"])
 def test_version_1_relative_codes(format):
     """Adam's moments decode as docs/checkpoints.md says."""
-    optimizer = trained(format)[0]
+    optimizer = ss.AdamW(eps=0.5, state=format, min_size=0)
+    optimizer.step({"w": np.ones((3, 101), "f")}, {"w": GRADS[0]})
     record, at = optimizer.state_dict()["parameters"]["w"], np.arange(303)
-    m, v, zero = record["m"].astype("i"), record["v"].astype("i"), 0
+    m, v = record["m"].astype("i"), record["v"].astype("i")
     blocks = at // {"int8": 256, "int4": 128}[format]
-    scale, base, step = (record[part][blocks] for part in ("m_scale", "v_base", "v_step"))
+    scale = record["m_scale"][blocks]
     if format == "int4":
         m, v = ((codes[at // 2] >> (at % 2 * 4)) & 15 for codes in (m, v))
-        zero = scale.view("i") & 15
+        base, step = record["v_base"][blocks], record["v_step"][blocks]
+        zero, offset = scale.view("i") & 15, 0
+    else:
+        grid, zero, offset = record["v_grid"][blocks], 0, record["v_offset"][blocks]
+        step = (8 + grid % 8) << (9 + grid % 128 // 8)
+        base = grid // 128 * step
     root = np.where(v == 0, 0, (base + v * step).astype("i").view("f"))
     moments = optimizer.moments("w")
     np.testing.assert_allclose(moments["v"].ravel(), root**2, rtol=1e-6)
-    np.testing.assert_allclose(moments["m"].ravel(), (m - zero) * scale * root, rtol=1e-6)
+    wanted = (m - zero) * scale * (root + offset)
+    np.testing.assert_allclose(moments["m"].ravel(), wanted, rtol=1e-6)
 
 
 @pytest.fixture(scope="module")
@@ -177,7 +184,7 @@ def refused(saved, content):
         (lambda index, _: index["parameters"]["w"].update(shape=[2**40, 1000]), "wanted"),
         (lambda index, _: index["parameters"]["w"].update(shape=[101, 3]), "another model's"),
         (lambda _, arrays: arrays["w/m_scale"].fill(np.nan), "NaN"),
-        (lambda _, arrays: arrays["w/v_step"].fill(2**22), "NaN or an infinity"),
+        (lambda _, arrays: arrays["w/v_grid"].fill(500 << 7 | 80), "NaN or an infinity"),
         (lambda _, arrays: arrays.pop("w/v"), "missing"),
     ],
 )

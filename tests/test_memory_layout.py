@@ -84,8 +84,8 @@ def test_replaced_cast_and_moved_storage_is_followed():
     for count, change in enumerate(changes, 1):
         param.grad = torch.ones_like(param)
         optimizer.step()
-        torch.testing.assert_close(
-            param.data.float(), torch.full((5000,), -1.0 * count), rtol=1e-3, atol=0
+        torch.testing.assert_close(  # Dither may move a momentum by one code in 127.
+            param.data.float(), torch.full((5000,), -1.0 * count), rtol=1 / 127, atol=0
         )
         old.append(param.data)
         param.grad, param.data = None, change(param.data)

@@ -18,6 +18,24 @@ def optimizer_for(direction, **options):
     return type("Mine", (ss.Optimizer,), {"rule": rule})(min_size=0, **options)
 
 
+@pytest.mark.parametrize("backend", ["numpy", "portable"])
+@pytest.mark.parametrize("offset", [0.25, 0.0, -1.0, math.nan, math.inf])
+def test_an_offset_reaches_the_rule_and_cannot_spoil_its_state(offset, backend, grad):
+    def update(xp, param, grad, state, h):
+        return param - grad / (xp.sqrt(grad * grad) + h.offset), {"m": grad, "v": grad * grad}
+
+    states = {"m": ss.State("average", relative_to="v"), "v": ss.State("magnitude")}
+    rule = ss.Rule("mine", update, states=states, defaults={}, offset=lambda xp, h: offset)
+    optimizer = type("Mine", (ss.Optimizer,), {"rule": rule})(
+        state="int8", min_size=0, backend=backend
+    )
+    got = optimizer.step(np.zeros_like(grad), grad)
+    added = min(offset, 2.0**64) if offset > 0 else 2.0**-90
+    np.testing.assert_allclose(got, -grad / (abs(grad) + added), rtol=1e-6, atol=1e-30)
+    error = optimizer.moments()["m"] - grad
+    assert np.linalg.norm(error) < 0.05 * np.linalg.norm(grad)
+
+
 @pytest.fixture
 def grad(rng):
     return np.r_[0, rng.standard_normal(1500)].astype("f")

@@ -6,9 +6,9 @@
 import abc
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from .arrays import Array
+from .arrays import Array, Scalar
 from .kernel import Buffer
 from .ops import Ops
 from .rounding import FLOAT32_MAX, Dither, largest, round_to_16_bits, round_to_integer
@@ -19,6 +19,9 @@ _INT_MAX = 2**31 - 1
 _OCTAVE = 1 << 23  # Adding this to a float32's bits doubles it.
 #: The bits of the least and the greatest number whose square is a normal float32.
 _LEAST_ROOT, _GREATEST_ROOT = (127 - 63) * _OCTAVE, (127 + 64) * _OCTAVE - 1
+#: The top twelve bits of the float32 4096.
+_LEAST_STEP = (127 + 12) << 3
+_WORD = Buffer("int32", "block")
 
 
 class Codec(abc.ABC):
@@ -173,6 +176,10 @@ class Companded(Linear):
         return ops.from_bits(ops.bits(size) | (code & ~_INT_MAX)) * parts["_scale"]
 
 
+def _per_step(ops: Ops, step: Array) -> Array:
+    return 1.0 / ops.convert(ops.maximum(step, 1), "float32")
+
+
 @dataclass(frozen=True)
 class Logarithmic(Codec):
     """Codes for x >= 0, evenly spaced in the bit pattern, which stands in for the logarithm.
@@ -184,19 +191,38 @@ class Logarithmic(Codec):
 
     width: int
     octaves: int
+    offset: Scalar = None
+
+    def beside(self, offset: Scalar) -> "Logarithmic":
+        """For roots to which `offset` is added. Those too small to matter beside it are raised.
+
+        An average over root + offset has an error of about offset / 127. Were the root far less,
+        a later division by it alone, in another format or with a smaller eps, would blow that up.
+        """
+        return replace(self, offset=offset)
 
     @property
     def parts(self) -> Mapping[str, Buffer]:
-        grid = Buffer("int32", "block")
-        return {"": Buffer(f"uint{self.width}"), "_base": grid, "_step": grid}
+        return {"": Buffer(f"uint{self.width}"), "_base": _WORD, "_step": _WORD}
 
     @property
     def top(self) -> int:
         return (1 << self.width) - 1
 
-    def grid(self, ops: Ops, low: Array, span: Array) -> tuple[Array, Array]:
-        """The bits of code 1, and the step. Rounding it down keeps the top code within the span."""
-        return low, ops.maximum(ops.convert(span * (1 / (self.top - 1)), "int32") - 1, 0)
+    def fit(self, ops: Ops, low: Array, span: Array) -> tuple[Array, Array, Parts]:
+        """The bits of code 1, the step, and the parts that store them."""
+        # Rounding the step down keeps the top code within the span.
+        step = ops.maximum(ops.convert(span * (1 / (self.top - 1)), "int32") - 1, 0)
+        first = self.lowered(ops, low, step)
+        return first, step, {"_base": first - step, "_step": step}
+
+    def lowered(self, ops: Ops, first: Array, step: Array) -> Array:
+        """The bits of code 1, low enough that the top code has a finite square."""
+        return ops.minimum(first, _GREATEST_ROOT - (self.top - 1) * step)
+
+    def grid(self, ops: Ops, parts: Parts) -> tuple[Array, Array]:
+        """The bits that code 0 would have, and the step."""
+        return parts["_base"], parts["_step"]
 
     def curvature(self, ops: Ops, step: Array) -> Array:
         """Dither leaves √x unbiased, which for the root of an average leaves 1 / x so.
@@ -211,17 +237,18 @@ class Logarithmic(Codec):
         # The addition wraps for every value but zero, which so becomes the largest.
         least = ops.block_min(bits + _INT_MAX) - _INT_MAX
         low = ops.maximum(ops.maximum(least, high - self.octaves * _OCTAVE), _LEAST_ROOT)
-        first, step = self.grid(ops, low, ops.convert(high - low, "float32"))
-        first = ops.minimum(first, _GREATEST_ROOT - (self.top - 1) * step)
-        per_step = 1.0 / ops.convert(ops.maximum(step, 1), "float32")
-        steps = ops.convert(bits - first, "float32") * per_step
+        if self.offset is not None:
+            matters = ops.bits(ops.minimum(ops.from_bits(high), self.offset))
+            low = ops.maximum(low, matters - 7 * _OCTAVE)
+        first, step, parts = self.fit(ops, low, ops.convert(high - low, "float32"))
+        steps = ops.convert(bits - first, "float32") * _per_step(ops, step)
         code = round_to_integer(ops, steps, dither, 1.0, self.curvature(ops, step))
         code = ops.where(least < low, ops.maximum(code, ops.minimum(bits, 1)), code)
-        return {"": ops.clip(code, 0, self.top), "_base": first - step, "_step": step}
+        return {"": ops.clip(code, 0, self.top), **parts}
 
     def decode(self, ops: Ops, parts: Parts) -> Array:
-        code = parts[""]
-        return ops.from_bits(ops.signed(parts["_base"] + code * parts["_step"], code))
+        code, (base, step) = parts[""], self.grid(ops, parts)
+        return ops.from_bits(ops.signed(base + code * step, code))
 
 
 @dataclass(frozen=True)
@@ -230,14 +257,24 @@ class Lattice(Logarithmic):
 
     The step has four significant bits and every level is a multiple of it. Values are then not
     rounded anew each time that the grid shifts, which is worth a few levels of 255, but not of 15.
+    One word holds the grid: that multiple for code 0, above seven bits of the step as a float.
     """
 
-    def grid(self, ops: Ops, low: Array, span: Array) -> tuple[Array, Array]:
-        least = ops.maximum(span * (1 / (self.top - 3)), 256.0)
-        real = ops.from_bits((ops.bits(least) + (1 << 20)) & -(1 << 20))
-        step = ops.convert(real, "int32")
-        near = ops.convert(ops.convert(low, "float32") / real, "int32") * step
-        return ops.where(near > low, near - step, near), step
+    @property
+    def parts(self) -> Mapping[str, Buffer]:
+        return {"": Buffer(f"uint{self.width}"), "_grid": _WORD}
+
+    def fit(self, ops: Ops, low: Array, span: Array) -> tuple[Array, Array, Parts]:
+        size = (ops.bits(ops.maximum(span * (1 / (self.top - 3)), 4096.0)) >> 20) + 1
+        step = ops.convert(ops.from_bits(size << 20), "int32")
+        steps = ops.convert(self.lowered(ops, low, step), "float32") * _per_step(ops, step)
+        count = ops.convert(steps - 0.625, "int32")  # Rounds down, whatever the error of `steps`.
+        return count * step, step, {"_grid": ((count - 1) << 7) | (size - _LEAST_STEP)}
+
+    def grid(self, ops: Ops, parts: Parts) -> tuple[Array, Array]:
+        word = parts["_grid"]
+        step = ops.convert(ops.from_bits(((word & 127) + _LEAST_STEP) << 20), "int32")
+        return (word >> 7) * step, step
 
     def curvature(self, ops: Ops, step: Array) -> Array:
         """The levels are too close for it to matter."""

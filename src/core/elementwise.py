@@ -15,7 +15,7 @@ from .rules import RULES
 def check_elementwise(rule: Rule, settings: Settings, ops: Ops, device: Any = None) -> None:
     if rule in RULES.values():
         return
-    h = hyper_view(rule, settings.variant, {**settings.scalars, "step": 2})
+    h = hyper_view(ops, rule, settings.variant, {**settings.scalars, "step": 2})
     h.norms = dict.fromkeys(rule.norms, 1.0)
 
     def first_elements(neighbours: list[float]) -> list[Any]:

@@ -5,9 +5,9 @@ import math
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
-from .arrays import Array
+from .arrays import Array, Scalar
 from .codecs import (
     BFloat16,
     Codec,
@@ -25,6 +25,8 @@ from .ops import Ops
 from .rounding import Dither
 
 KINDS = ("average", "magnitude", "sum")
+#: The least that is added to a root before an average is divided by it.
+LEAST_OFFSET = 2.0**-90
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,9 @@ class Format(NamedTuple):
     magnitude: Codec
     #: Whether magnitudes are stored as their square roots, which halves their range.
     roots: bool = False
+    #: Whether a ratio's divisor includes the rule's offset, which then takes a word in each block.
+    #: The ratio is then the quotient that the rule needs, and a step divides once instead of twice.
+    offsets: bool = False
 
 
 def _uniform(codec: Codec) -> Format:
@@ -78,7 +83,7 @@ FORMATS = {
     "fp64": _uniform(Exact("float64")),
     "bf16": _uniform(BFloat16()),
     "fp16": Format(256, Float16(), Float16(), Float16(positive=True), roots=True),
-    "int8": Format(256, Companded(8, 4), Linear(8), Lattice(8, 24), roots=True),
+    "int8": Format(256, Companded(8, 4), Linear(8), Lattice(8, 24), roots=True, offsets=True),
     "int4": Format(128, Companded(4, 3), Lopsided(4), Logarithmic(4, 16), roots=True),
 }
 #: What users may ask for. "fp64" is what "fp32" means for float64 weights.
@@ -147,11 +152,18 @@ class Encoding:
 
     @functools.cached_property
     def buffers(self) -> dict[str, Buffer]:
-        return {
+        buffers = {
             name + suffix: buffer
             for name in self.states
             for suffix, buffer in self.codec(name).parts.items()
         }
+        return buffers | dict.fromkeys(self.offsets.values(), Buffer("float32", "block"))
+
+    @functools.cached_property
+    def offsets(self) -> dict[str, str]:
+        """For each magnitude whose root is offset to divide by, the buffer that holds the offset."""
+        units = map(self._unit, self.states) if FORMATS[self.format].offsets else ()
+        return {unit: f"{unit}_offset" for unit in units if unit}
 
     def _parts(self, name: str, stored: Mapping[str, Array]) -> Parts:
         return {suffix: stored[name + suffix] for suffix in self.codec(name).parts}
@@ -168,11 +180,18 @@ class Encoding:
         coded = {
             name: self.codec(name).decode(ops, self._parts(name, stored)) for name in self.states
         }
-        units = {name: name if self.is_root(name) else self._unit(name) for name in self.states}
-        return {name: x * coded[unit] if (unit := units[name]) else x for name, x in coded.items()}
+        units = coded | {unit: coded[unit] + stored[part] for unit, part in self.offsets.items()}
+        return {
+            name: x * x if self.is_root(name) else x * units[by] if (by := self._unit(name)) else x
+            for name, x in coded.items()
+        }
 
     def encode(
-        self, ops: Ops, values: Mapping[str, Array], dithers: Sequence[Dither] | None = None
+        self,
+        ops: Ops,
+        values: Mapping[str, Array],
+        dithers: Sequence[Dither] | None = None,
+        offset: Scalar = LEAST_OFFSET,
     ) -> dict[str, Array]:
         """Encode finite values, with a stream of dither for each or else to nearest.
 
@@ -183,8 +202,13 @@ class Encoding:
         coded |= {name: ops.sqrt(x) for name, x in coded.items() if self.is_root(name)}
         stored: dict[str, Array] = {}
         for index, (name, x) in enumerate(coded.items()):
+            codec, dither = self.codec(name), dithers[index] if dithers else None
+            if name in self.offsets:
+                codec = cast(Logarithmic, codec).beside(offset)
             if unit := self._unit(name):
-                x = x / (coded[unit] + 2.0**-90)
-            parts = self.codec(name).encode(ops, x, dithers[index] if dithers else None)
+                x = x / (coded[unit] + (offset if self.offsets else LEAST_OFFSET))
+            parts = codec.encode(ops, x, dither)
             stored.update({name + suffix: part for suffix, part in parts.items()})
+            if unit in self.offsets:
+                stored[self.offsets[unit]] = ops.zeros_like(parts["_scale"]) + offset
         return stored

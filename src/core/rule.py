@@ -7,7 +7,8 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from .arrays import Array, Namespace, Scalar
-from .formats import State, describe_states
+from .formats import LEAST_OFFSET, State, describe_states
+from .ops import Ops
 from .rounding import MAX_STREAMS
 
 #: The hyperparameters as attributes, with `step`, which counts from 1.
@@ -19,7 +20,7 @@ Term = Callable[[Namespace, Array, Array, Moments, Hyper], Array]
 _NEVER_NEGATIVE = {"lr", "eps", "weight_decay", "momentum", "alpha", "lr_decay"}
 _RESERVED = {
     "step", "state", "min_size", "max_grad_norm", "nonfinite", "backend", "seed", "params",
-    "norms", "matrix", "rule", "version", "factor", "maximize",
+    "norms", "matrix", "rule", "version", "factor", "maximize", "offset",
 }  # fmt: skip
 _RESERVED_STATES = {"step", "format", "shape", "states", "key", "home", "indices", "param", "grad"}
 
@@ -50,7 +51,8 @@ class Rule:
 
     `states` may be a function of `h`. `check(h)` may raise ValueError. `norms` names elementwise
     terms whose norms over the whole tensor reach `update` as `h.norms[name]`. `matrix` is a term
-    and a function `(xp, term, h)` of the whole 2-D term, whose result is `h.matrix`.
+    and a function `(xp, term, h)` of the whole 2-D term, whose result is `h.matrix`. `offset(xp, h)`
+    is the number that `update` adds to a root before it divides an average by it, as `h.offset`.
     """
 
     name: str
@@ -61,6 +63,7 @@ class Rule:
     check: Callable[[Hyper], None] | None = None
     norms: Mapping[str, Term] = field(default_factory=dict)
     matrix: tuple[Term, Callable[[Namespace, Array, Hyper], Array]] | None = None
+    offset: Callable[[Namespace, Hyper], Scalar] | None = None
 
     def __post_init__(self) -> None:
         if taken := sorted(_RESERVED & self.defaults.keys()):
@@ -137,7 +140,7 @@ def settle(rule: Rule, values: Mapping[str, Any]) -> Settings:
     return Settings(Variant(tuple(flags), describe_states(states)), scalars)
 
 
-def hyper_view(rule: Rule, variant: Variant, scalars: Mapping[str, Scalar]) -> Hyper:
+def hyper_view(ops: Ops, rule: Rule, variant: Variant, scalars: Mapping[str, Scalar]) -> Hyper:
     """The `h` that a rule's functions take."""
     h = SimpleNamespace(**dict(variant.flags), step=scalars["step"])
     for name, default in rule.defaults.items():
@@ -145,4 +148,6 @@ def hyper_view(rule: Rule, variant: Variant, scalars: Mapping[str, Scalar]) -> H
             setattr(h, name, scalars[name])
         elif isinstance(default, tuple):
             setattr(h, name, tuple(scalars[f"{name}.{index}"] for index in range(len(default))))
+    offset = rule.offset(ops, h) if rule.offset else 0.0
+    h.offset = ops.where(offset > LEAST_OFFSET, ops.minimum(offset, 2.0**64), LEAST_OFFSET)
     return h

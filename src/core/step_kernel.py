@@ -49,7 +49,7 @@ class StepSpec:
         self, ops: Ops, inputs: Inputs, scalars: Scalars
     ) -> tuple[Array, Array, Moments, Hyper]:
         """What the rule's functions take after `xp`."""
-        h = hyper_view(self.rule, self.variant, scalars)
+        h = hyper_view(ops, self.rule, self.variant, scalars)
         grad = rescaled(ops, inputs["grad"], scalars["factor"]) if self.scaled else inputs["grad"]
         state = self.encoding.decode(ops, inputs)
         state = {name: ops.convert(value, self.real) for name, value in state.items()}
@@ -80,7 +80,7 @@ def _step(spec: StepSpec, ops: Ops, inputs: Inputs, scalars: Scalars) -> dict[st
     return {
         "param": ops.where(finite, new_param, param),
         "nonfinite": ops.where(ops.valid, ops.where(finite, 0.0, 1.0), 0.0),
-        **encoding.encode(ops, kept, dithers),
+        **encoding.encode(ops, kept, dithers, h.offset),
     }
 
 

@@ -46,7 +46,7 @@ def step_matrix(launch: Launch, batch: Batch, position: int) -> Totals | None:
     arrays = {name: column[position] for name, column in batch.arrays.items()}
     arrays["matrix"] = site.zeros(tuple(arrays["param"].shape), spec.real)
     run_one(site, terms_kernel(spec), arrays, size, scalars)
-    h = hyper_view(spec.rule, spec.variant, scalars)
+    h = hyper_view(site.ops(), spec.rule, spec.variant, scalars)
     result = spec.rule.matrix[1](site.ops(), arrays["matrix"], h)
     if result.shape != arrays["matrix"].shape:
         raise ValueError(

@@ -75,7 +75,7 @@ def _step(
             norm = norm_from([sums[total] for total in square_names(name)], spec.real)
             scalars = {**scalars, f"norms.{name}": norm}
         if rule.matrix:
-            h = hyper_view(rule, spec.variant, scalars)
+            h = hyper_view(Ops(jnp), rule, spec.variant, scalars)
             vectors["matrix"] = rule.matrix[1](
                 Ops(jnp), terms["matrix"].reshape(param.shape), h
             ).reshape(-1)

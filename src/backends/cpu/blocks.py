@@ -20,7 +20,7 @@ from .schedule import Loop, Schedule
 #: Totals are summed in this many lanes on every CPU, so that all add in the same order.
 TOTAL_LANES = 16
 #: How many elements ahead memory is fetched.
-PREFETCH = 512
+PREFETCH = 448
 #: Elements per iteration.
 WIDTH = 32
 _LINE = 64

@@ -47,12 +47,12 @@ class Loop:
 
 class Schedule:
     def __init__(self, program: Program, kernel: Kernel) -> None:
-        # From a code through a root to two quotients is too long a chain for a processor to overlap
-        # with the next. Two shorter loops run faster.
-        quotients = sum(node.op == "div" and node.level == Level.LANE for node in program.nodes)
-        self.stages = program.stages(split=kernel.blockwise and quotients > 1)
-        self.loops = [Loop(stage) for stage in range(max(self.stages.values()) + 1)]
         reductions = [node for node in program.nodes if node.op in REDUCTIONS]
+        # From a code through a root and a quotient to a block's peak is too long a chain for a
+        # processor to overlap with the next. Two shorter loops run faster.
+        long = any(node.op == "div" and node.level == Level.LANE for node in needed_for(reductions))
+        self.stages = program.stages(split=long)
+        self.loops = [Loop(stage) for stage in range(max(self.stages.values()) + 1)]
         for node in reductions:
             self.loops[self.stages[node] - 1].reductions.append(node)
         #: The largest bit pattern of a root tells whether all are finite, and costs nothing more.

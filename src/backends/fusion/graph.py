@@ -44,6 +44,8 @@ class Node:
         self.graph, self.op, self.args = graph, op, args
         self.dtype, self.level, self.detail = dtype, level, detail
         self.number = len(graph.nodes)
+        #: The longest chain of operations that leads here.
+        self.depth: int = max((arg.depth + 1 for arg in args if arg.level == level), default=0)
 
     @property
     def is_float(self) -> bool:
@@ -172,11 +174,15 @@ class Graph:
         return []
 
     def _fused(self, op: str, left: Node, right: Node) -> list[Node]:
-        """A multiply-add, formed here so that every device forms the same ones."""
+        """A multiply-add, formed here so that every device forms the same ones.
+
+        Of two products it takes in the one that is ready later, which shortens the longer chain.
+        """
         level = max(left.level, right.level)
-        if right.op == "mul" and right.level == level:
+        first, second = (node.op == "mul" and node.level == level for node in (left, right))
+        if second and not (first and left.depth > right.depth):
             a, b = sorted(right.args, key=lambda node: node.level)
             return [self.node("fma", (-a if op == "sub" else a, b, left), left.dtype)]
-        if left.op == "mul" and left.level == level:
+        if first:
             return [self.node("fma", (*left.args, -right if op == "sub" else right), left.dtype)]
         return []

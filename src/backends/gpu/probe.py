@@ -28,7 +28,10 @@ class _Scalars(dict[str, float]):
 
 
 def _sample(rng: np.random.Generator, name: str, buffer: Buffer, length: int) -> Any:
-    if buffer.element == "int32":  # The grid of a logarithmic code.
+    if name.endswith("_grid"):  # Steps of 2¹⁵ to 2¹⁶, from a root of about 2⁻⁷.
+        size = rng.integers(0, 8, length, np.int32)
+        return (120 << 11) // (8 + size) << 7 | 24 + size
+    if buffer.element == "int32":  # The base or the step of a logarithmic code.
         return rng.integers(1 << 15, 1 << 16, length, np.int32) + name.endswith("_base") * (
             120 << 23
         )

@@ -93,7 +93,13 @@ def _stage(kernel: Kernel, program: Program, stage: int, held: set[int]) -> list
     """
     stages = program.stages()
     now = [node for node in program.nodes if stages[node] == stage]
-    stores = {name: node for name, node in program.stores.items() if stages[node] == stage}
+    # One lane stores a block's entry, which all read. By the last stage, they have met since.
+    last = max(stages.values())
+    stores = {
+        name: node
+        for name, node in program.stores.items()
+        if stage == (last if kernel.buffers[name].per == "block" else stages[node])
+    }
     before = [_definition(node) for node in now if node.level == Level.BLOCK]
     wanted = [node for node in now if node.level == Level.LANE]
     each, after, known = [], [], set()

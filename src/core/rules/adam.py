@@ -29,8 +29,22 @@ def debias(xp: Namespace, beta: Scalar, step: Scalar) -> Scalar:
     return -xp.expm1(step * xp.log(xp.maximum(beta, 1e-30)))
 
 
-def moments(xp: Namespace, grad: Array, state: Moments, h: Hyper) -> tuple[dict[str, Array], Array]:
-    """The new moments, and √v̂ + eps."""
+def _root_debias(xp: Namespace, h: Hyper) -> Scalar:
+    return xp.sqrt(debias(xp, h.betas[1], h.step))
+
+
+def offset(xp: Namespace, h: Hyper) -> Scalar:
+    """eps as it stands beside √v, rather than beside √v̂."""
+    return safe_eps(xp, h.eps) * _root_debias(xp, h)
+
+
+def normalised(xp: Namespace, average: Array, new: Moments, h: Hyper, factor: Scalar) -> Array:
+    """factor · average / (√v̂ + eps), through the quotient that int8 state stores."""
+    root = xp.sqrt(new.get("vmax", new["v"]))
+    return factor * _root_debias(xp, h) * (average / (root + h.offset))
+
+
+def moments(xp: Namespace, grad: Array, state: Moments, h: Hyper) -> dict[str, Array]:
     beta1, beta2 = h.betas[:2]
     new = {
         "m": beta1 * state["m"] + (1 - beta1) * grad,
@@ -38,15 +52,14 @@ def moments(xp: Namespace, grad: Array, state: Moments, h: Hyper) -> tuple[dict[
     }
     if "vmax" in state:
         new["vmax"] = xp.maximum(state["vmax"], new["v"])
-    root = xp.sqrt(new.get("vmax", new["v"]))
-    return new, root / xp.sqrt(debias(xp, beta2, h.step)) + safe_eps(xp, h.eps)
+    return new
 
 
 def descend(
     xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper
 ) -> tuple[Array, Moments]:
-    new, denominator = moments(xp, grad, state, h)
-    return param - h.lr / debias(xp, h.betas[0], h.step) * (new["m"] / denominator), new
+    new = moments(xp, grad, state, h)
+    return param - normalised(xp, new["m"], new, h, h.lr / debias(xp, h.betas[0], h.step)), new
 
 
 def adamw(
@@ -66,5 +79,7 @@ def _states(h: Hyper) -> dict[str, State]:
 
 
 _DEFAULTS = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0, "amsgrad": False}
-ADAM = Rule("adam", adam, states=_states, defaults=_DEFAULTS)
-ADAMW = Rule("adamw", adamw, states=_states, defaults={**_DEFAULTS, "weight_decay": 1e-2})
+ADAM = Rule("adam", adam, states=_states, defaults=_DEFAULTS, offset=offset)
+ADAMW = Rule(
+    "adamw", adamw, states=_states, defaults={**_DEFAULTS, "weight_decay": 1e-2}, offset=offset
+)

@@ -10,7 +10,7 @@ starting from that of β₁.
 from ..arrays import Array, Namespace, Scalar
 from ..formats import State
 from ..rule import Hyper, Moments, Rule, as_float
-from .adam import MOMENTS, debias, moments
+from .adam import MOMENTS, debias, moments, normalised, offset
 
 
 def _warmed_up(xp: Namespace, h: Hyper) -> tuple[Scalar, Scalar]:
@@ -27,10 +27,11 @@ def ademamix(
     xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper
 ) -> tuple[Array, Moments]:
     alpha, beta3 = _warmed_up(xp, h)
-    new, denominator = moments(xp, grad, state, h)
+    new = moments(xp, grad, state, h)
     new["slow"] = state["slow"] + (1 - beta3) * (grad - state["slow"])
-    mixed = new["m"] / debias(xp, h.betas[0], h.step) + alpha * new["slow"]
-    return param * (1 - h.lr * h.weight_decay) - h.lr * (mixed / denominator), new
+    fast = normalised(xp, new["m"], new, h, h.lr / debias(xp, h.betas[0], h.step))
+    slow = normalised(xp, new["slow"], new, h, h.lr * alpha)
+    return param * (1 - h.lr * h.weight_decay) - (fast + slow), new
 
 
 def _check(h: Hyper) -> None:
@@ -50,4 +51,5 @@ ADEMAMIX = Rule(
         "eps": 1e-8, "weight_decay": 1e-2,
     },
     check=_check,
+    offset=offset,
 )  # fmt: skip

@@ -6,7 +6,7 @@ p ← p − lr · ‖p‖ / ‖u‖ · u
 
 from ..arrays import Array, Namespace, Scalar
 from ..rule import Hyper, Moments, Rule, Term
-from .adam import MOMENTS, debias, moments
+from .adam import MOMENTS, debias, moments, normalised, offset
 
 
 def trust_ratio(xp: Namespace, h: Hyper, coefficient: Scalar = 1.0) -> Scalar:
@@ -23,8 +23,9 @@ def trust_norms(update: Term) -> dict[str, Term]:
 def _direction(
     xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper
 ) -> tuple[Array, Moments]:
-    new, denominator = moments(xp, grad, state, h)
-    return new["m"] / debias(xp, h.betas[0], h.step) / denominator + h.weight_decay * param, new
+    new = moments(xp, grad, state, h)
+    direction = normalised(xp, new["m"], new, h, 1 / debias(xp, h.betas[0], h.step))
+    return direction + h.weight_decay * param, new
 
 
 def lamb(
@@ -40,4 +41,5 @@ LAMB = Rule(
     states=MOMENTS,
     defaults={"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-6, "weight_decay": 0.0},
     norms=trust_norms(lambda *operands: _direction(*operands)[0]),
+    offset=offset,
 )
