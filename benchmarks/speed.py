@@ -94,17 +94,20 @@ def family():
     params = model(workloads.gpt2(3))  # 61 million parameters
     for name, options in (
         ("AdamW", {}), ("Adam", {}), ("SGD", {"lr": 1e-3, "momentum": 0.9}), ("RMSprop", {}),
-        ("Adagrad", {}), ("Lion", {}), ("AdEMAMix", {}),
+        ("Adagrad", {}), ("Lion", {}), ("AdEMAMix", {}), ("AdamW", {"amsgrad": True}),
+        ("SGD", {"lr": 1e-3, "momentum": 0.9, "nesterov": True}),
     ):  # fmt: skip
+        variant = "".join(f" with {option}" for option, value in options.items() if value is True)
         ours = getattr(slim, f"{name}8bit")(params, **options).step
         if kind := getattr(torch.optim, name, None):
             forms = (
                 [{"foreach": False}, {"foreach": True}] if name == "RMSprop" else [{"fused": True}]
             )
             worst = max(ratio(ours, kind(params, **options, **form).step, 5) for form in forms)
-            yield f"{name} int8 ÷ torch's fastest float32", worst
-        theirs = getattr(bnb, f"{name}8bit")(params, **options).step
-        yield f"bitsandbytes ÷ {name} int8", 1 / ratio(ours, theirs, 1)
+            yield f"{name}{variant} int8 ÷ torch's fastest float32", worst
+        if not variant:
+            theirs = getattr(bnb, f"{name}8bit")(params, **options).step
+            yield f"bitsandbytes ÷ {name} int8", 1 / ratio(ours, theirs, 1)
 
 
 def own_rule():
