@@ -57,6 +57,8 @@ def optimizer_for(program, outputs):
 )  # One is copied, and the codes are ready at different times.
 # The weights are known early, and their old values are read late.
 @example([("scale", 0, 0), ("root", 1, 0), ("add", 0, 6)], (2, 0, 0, 1), "int8", "f")
+# The root of the greater of a magnitude and another value, which is taken from the stored root.
+@example([("max", 2, 0), ("root", 0, 0)], (0, 2, 1, 2), "int8", "f")
 def test_any_rule(program, outputs, format, dtype):
     rng, kind = np.random.default_rng(0), optimizer_for(program, outputs)
     fused, portable = (kind(state=format, min_size=0, backend=b) for b in ("numpy", "portable"))

@@ -95,6 +95,11 @@ for _method, _op in {"truediv": "div", "lshift": "shl", "rshift": "shr"}.items()
     _install(_method, _op)
 
 
+def _is_decoded_square(node: Node) -> bool:
+    """Whether it squares a root that a logarithmic code gave, which is never negative."""
+    return node.op == "mul" and node.args[0] is node.args[1] and node.args[0].op == "bitcast"
+
+
 def as_float32(value: float) -> float:
     try:
         return float(struct.unpack("f", struct.pack("f", value))[0])
@@ -158,6 +163,9 @@ class Graph:
             raise Unavailable("it does arithmetic on a comparison; convert with xp.astype")
         if op in ("add", "sub") and args[0].is_float and (fused := self._fused(op, *args)):
             return fused[0]
+        if op == "sqrt" and args[0].op == "max" and _is_decoded_square(args[0].args[0]):
+            square, other = args[0].args  # As in amsgrad, which so needs one root and not two.
+            return self.apply("max", square.args[0], self.apply("sqrt", other))
         if op == "mul" and args[0].is_float and (folded := self._folded(*args)):
             return folded[0]
         return self.node(op, args, "bool" if op in COMPARISONS else args[0].dtype)
