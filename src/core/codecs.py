@@ -267,8 +267,9 @@ class Lattice(Logarithmic):
     def fit(self, ops: Ops, low: Array, span: Array) -> tuple[Array, Array, Parts]:
         size = (ops.bits(ops.maximum(span * (1 / (self.top - 3)), 4096.0)) >> 20) + 1
         step = ops.convert(ops.from_bits(size << 20), "int32")
-        steps = ops.convert(self.lowered(ops, low, step), "float32") * _per_step(ops, step)
-        count = ops.convert(steps - 0.625, "int32")  # Rounds down, whatever the error of `steps`.
+        low = self.lowered(ops, low, step)
+        near = ops.convert(ops.convert(low, "float32") * _per_step(ops, step), "int32")
+        count = ops.where(near * step > low, near - 1, near)  # Exact, however a device divides.
         return count * step, step, {"_grid": ((count - 1) << 7) | (size - _LEAST_STEP)}
 
     def grid(self, ops: Ops, parts: Parts) -> tuple[Array, Array]:

@@ -180,11 +180,13 @@ class Encoding:
         coded = {
             name: self.codec(name).decode(ops, self._parts(name, stored)) for name in self.states
         }
-        units = coded | {unit: coded[unit] + stored[part] for unit, part in self.offsets.items()}
-        return {
-            name: x * x if self.is_root(name) else x * units[by] if (by := self._unit(name)) else x
-            for name, x in coded.items()
-        }
+        factors = {name: x for name, x in coded.items() if self.is_root(name)}
+        for name in self.states:
+            if unit := self._unit(name):
+                factors[name] = coded[unit]
+            if unit in self.offsets:
+                factors[name] = factors[name] + stored[self.offsets[unit]]
+        return {name: x * factors[name] if name in factors else x for name, x in coded.items()}
 
     def encode(
         self,
