@@ -265,7 +265,7 @@ class Lattice(Logarithmic):
         return {"": Buffer(f"uint{self.width}"), "_grid": _WORD}
 
     def fit(self, ops: Ops, low: Array, span: Array) -> tuple[Array, Array, Parts]:
-        size = (ops.bits(ops.maximum(span * (1 / (self.top - 3)), 4096.0)) >> 20) + 1
+        size = ops.maximum(ops.bits(span * (1 / (self.top - 3))) >> 20, _LEAST_STEP) + 1
         step = ops.convert(ops.from_bits(size << 20), "int32")
         low = self.lowered(ops, low, step)
         near = ops.convert(ops.convert(low, "float32") * _per_step(ops, step), "int32")

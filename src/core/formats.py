@@ -180,12 +180,9 @@ class Encoding:
         coded = {
             name: self.codec(name).decode(ops, self._parts(name, stored)) for name in self.states
         }
+        units = coded | {unit: coded[unit] + stored[part] for unit, part in self.offsets.items()}
         factors = {name: x for name, x in coded.items() if self.is_root(name)}
-        for name in self.states:
-            if unit := self._unit(name):
-                factors[name] = coded[unit]
-            if unit in self.offsets:
-                factors[name] = factors[name] + stored[self.offsets[unit]]
+        factors |= {name: units[unit] for name in coded if (unit := self._unit(name))}
         return {name: x * factors[name] if name in factors else x for name, x in coded.items()}
 
     def encode(

@@ -40,10 +40,6 @@ class Context:
     totals: list[Variable] = field(default_factory=list)
 
 
-def _is_square(node: Node) -> bool:
-    return node.op == "mul" and node.level == Level.LANE and node.args[0] is node.args[1]
-
-
 class Blocks:
     """Prints `program` for `count` blocks, the first of which `pointers` point at."""
 
@@ -93,7 +89,7 @@ class Blocks:
         #: Squares are added before rounding, so they are kept from terms that could hide an overflow.
         self.probes = {
             kind: f.variable(constant(0, TYPES[kind[0]], context.lanes))
-            for kind in dict.fromkeys((node.dtype, _is_square(node)) for node in program.assumed)
+            for kind in dict.fromkeys((node.dtype, node.is_square) for node in program.assumed)
         }
 
     def emit(self, otherwise: str = "") -> None:
@@ -209,11 +205,11 @@ class Blocks:
         def gather(value: Callable[[Node], Value], offset: int) -> None:
             for node, extreme in extremes.items():
                 extreme.set(self._pick(node, value(node.args[0]), extreme.get()))
-            sums = [(self.probes[node.dtype, _is_square(node)], node) for node in loop.probes]
+            sums = [(self.probes[node.dtype, node.is_square], node) for node in loop.probes]
             part = offset % TOTAL_LANES // self.context.lanes
             sums += [(self.sums[number][part], node) for number, node in loop.totals.items()]
             for variable, node in sums:
-                if _is_square(node):
+                if node.is_square:
                     variable.set(f.intrinsic("fmuladd", *map(value, node.args), variable.get()))
                 else:
                     variable.set(f.binary("fadd", variable.get(), value(node)))

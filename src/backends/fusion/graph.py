@@ -52,6 +52,11 @@ class Node:
         return self.dtype.startswith("float")
 
     @property
+    def is_square(self) -> bool:
+        """Whether it multiplies an element's value by itself."""
+        return self.op == "mul" and self.level == Level.LANE and self.args[0] is self.args[1]
+
+    @property
     def is_switch(self) -> bool:
         """Whether it chooses between elements' values, the same way throughout a block."""
         choosing = self.op == "select" and self.level == Level.LANE
@@ -97,7 +102,7 @@ for _method, _op in {"truediv": "div", "lshift": "shl", "rshift": "shr"}.items()
 
 def _is_decoded_square(node: Node) -> bool:
     """Whether it squares a root that a logarithmic code gave, which is never negative."""
-    return node.op == "mul" and node.args[0] is node.args[1] and node.args[0].op == "bitcast"
+    return node.is_square and node.args[0].op == "bitcast"
 
 
 def as_float32(value: float) -> float:
