@@ -33,6 +33,18 @@ def test_the_number_of_threads_changes_no_bit(monkeypatch):
     assert len(results) == 1
 
 
+@pytest.mark.parametrize("threads", "137")
+def test_runs_of_chunks_step_every_element_once(monkeypatch, threads):
+    monkeypatch.setenv("SLIMSTEP_NUM_THREADS", threads)
+    sizes = np.random.default_rng(0).choice([1, 300, 65_536, 200_001], 300, p=[0.4, 0.4, 0.1, 0.1])
+    params = [np.zeros(size, "f") for size in sizes]
+    optimizer = ss.SGD(lr=1.0, nonfinite="skip")
+    optimizer.step(params, [np.ones_like(param) for param in params])
+    assert optimizer.last_step.fused
+    assert all((param == -1).all() for param in params)
+    assert optimizer.last_step.grad_norm == pytest.approx(sizes.sum() ** 0.5)
+
+
 def test_a_step_restores_subnormals():
     trained()
     assert np.float32(1e-40) * np.float32(1) > 0

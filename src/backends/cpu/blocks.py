@@ -56,9 +56,6 @@ class Blocks:
         f, kernel = self.f, self.kernel = context.f, context.kernel
         self.context, self.program, self.count, self.key = context, program, count, key
         self.schedule = schedule = Schedule(program, kernel)
-        # What lies beyond the chunk is another thread's, or nobody's, and is not fetched.
-        far = f.binary("icmp sgt", left, PREFETCH + count * kernel.block // 2)
-        self.ahead = f.select(far, i64(PREFETCH), i64(0))
         # The masked form seldom runs, so it is kept quick to compile.
         self.width = WIDTH if program.optimistic else TOTAL_LANES
         self.per_block: dict[Node, Value] = {}
@@ -218,5 +215,5 @@ class Blocks:
         with f.loop(self.kernel.block, self.width) as lane:
             index = f.binary("add", first, lane)
             for name, offset in lines:
-                f.prefetch(self.place.element(name, f.binary("add", index, self.ahead)), offset)
+                f.prefetch(self.place.element(name, f.binary("add", index, PREFETCH)), offset)
             iteration(self.place, loop, index, lane, self.width, outcomes, gather)

@@ -82,15 +82,17 @@ def launcher(
         scalars = pack_scalars(kernel, batch, compiled.scalars)
         totals = np.empty((table[END_CHUNK, -1], len(kernel.totals)))
         counter = np.zeros(1, np.int64)
+        allowed = threads()
         words = [
             table.ctypes.data,
             len(batch.sizes),
             *(x.ctypes.data for x in (scalars, totals, counter)),
+            allowed,
         ]
         arguments = (ctypes.c_int64 * len(words))(*words)
         arguments.owners = batch, table, scalars, totals, counter  # type: ignore[attr-defined]
         useful = 1 + int(table[SIZE].sum()) // _ELEMENTS_PER_THREAD
-        share(compiled.function, arguments, threads(), useful, openmp)
+        share(compiled.function, arguments, allowed, useful, openmp)
         return Totals(totals, table[END_CHUNK].tolist()) if kernel.totals else None
 
     return launch

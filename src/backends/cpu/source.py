@@ -1,6 +1,6 @@
 """A kernel's LLVM module: the loop over tensors, around the loops over blocks.
 
-Every thread calls the one function, and takes chunks from a shared counter until none is left.
+Every thread calls the one function, and takes runs of chunks from a shared counter.
 Whole blocks first run an optimistic program, which has no masks. A partial block, or one that
 turns out to hold a non-finite value, is copied aside and run through the general program.
 """
@@ -15,9 +15,12 @@ from .blocks import TOTAL_LANES, Blocks, Context
 from .ir import TYPES, Function, Value, constant, i64
 from .target import Target
 
-#: Elements that a thread takes at a time. Each chunk has its own totals, so sums do not depend on
+#: The least that a thread takes at a time. Each chunk has its own totals, so sums do not depend on
 #: the number of threads.
 CHUNK = 1 << 16
+#: The most chunks that it takes. Threads that alternate between neighbouring chunks are slower:
+#: each has to start its streams anew, and prefetches lines that the other is writing.
+RUN = 32
 #: Elements that the optimistic program takes at a time.
 GROUP = 512
 #: The bits of x86's MXCSR that treat subnormal results and operands as zero. Without them,
@@ -25,7 +28,10 @@ GROUP = 512
 _FLUSH = 0x8040
 
 #: The function takes one pointer, to these as 64-bit words, as a thread's entry point does.
-ARGUMENTS = {"table": "ptr", "tensors": "i64", "scalars": "ptr", "totals": "ptr", "counter": "ptr"}
+ARGUMENTS = {
+    "table": "ptr", "tensors": "i64", "scalars": "ptr", "totals": "ptr", "counter": "ptr",
+    "threads": "i64",
+}  # fmt: skip
 
 
 def source(kernel: Kernel, target: Target) -> Source:
@@ -63,19 +69,36 @@ class _Driver:
             f.at(cells, "i64", f.binary("add", f.binary("mul", tensors, row), tensor)), element
         )
 
+    def _take_chunk(self, done: str) -> tuple[str, Value]:
+        """A label, and the chunk that each jump to it takes. When none is left it jumps to `done`."""
+        f, (_, tensors, *_, counter, threads) = self.f, self.arguments
+        chunks = self._cell(table.END_CHUNK, f.binary("sub", tensors, 1))
+        cursor, stop = f.variable(i64(0)), f.variable(i64(0))
+        top = f.label()
+        with f.when(f.binary("icmp eq", cursor.get(), stop.get())):
+            # Runs shorten towards the end, so that the threads finish together.
+            left = f.binary(
+                "sub", chunks, f.let(f"load atomic i64, {counter} monotonic, align 8", "i64")
+            )
+            share = f.binary("sdiv", left, f.binary("mul", threads, 4))
+            run = f.intrinsic("smax", f.intrinsic("smin", share, i64(RUN)), i64(1))
+            cursor.set(f.let(f"atomicrmw add {counter}, {run} monotonic", "i64"))
+            stop.set(f.binary("add", cursor.get(), run))
+        chunk = cursor.get()
+        cursor.set(f.binary("add", chunk, 1))
+        f.unless(f.binary("icmp slt", chunk, chunks), done)
+        return top, chunk
+
     def emit(self, scalar_count: int, flush: bool) -> None:
-        f, (_, tensors, scalars, totals, counter) = self.f, self.arguments
+        f, (_, _, scalars, totals, *_) = self.f, self.arguments
         if flush:
             saved, changed = f.allocate("i32", 1), f.allocate("i32", 1)
             f.call("llvm.x86.sse.stmxcsr", [saved])
             f.store(changed, f.binary("or", f.load(saved, "i32"), _FLUSH))
             f.call("llvm.x86.sse.ldmxcsr", [changed])
-        chunks = self._cell(table.END_CHUNK, f.binary("sub", tensors, 1))
         current, tabulated, done = f.variable(i64(0)), f.variable(i64(-1)), f.fresh("L")
 
-        next_chunk = f.label()
-        chunk = f.let(f"atomicrmw add {counter}, i64 1 monotonic", "i64")
-        f.unless(f.binary("icmp slt", chunk, chunks), done)
+        next_chunk, chunk = self._take_chunk(done)
         search = f.label()  # A thread's chunks only go up, so its tensors do too.
         tensor = current.get()
         end = self._cell(table.END_CHUNK, tensor)
