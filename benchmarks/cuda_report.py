@@ -1,12 +1,15 @@
 """Compile CUDA kernels with NVRTC, which needs no GPU; report registers, spills and traffic."""
 
+import argparse
+import itertools
 import re
 
 from slimstep.backends.cpu.storage import BITS
 from slimstep.backends.gpu import nvrtc, source
 from slimstep.cli.kernel import default_step_kernel
 from slimstep.cli.table import table
-from slimstep.core.rules import ADAMW
+from slimstep.core.formats import DENSE
+from slimstep.core.rules import ADAMW, RULES, SGD
 
 ARCHITECTURES = ("sm_75", "sm_80", "sm_90")
 
@@ -21,19 +24,39 @@ def traffic(kernel):
     return moved["element"] + moved["block"] / kernel.block + overhead, moved["element"]
 
 
-if __name__ == "__main__":
+def usage(kernel):
+    """Registers on each architecture, and bytes spilled in all."""
+    text = source.source(kernel, "cuda").text
+    log = "".join(nvrtc.compile_cubin(text, arch).log for arch in ARCHITECTURES)
+    registers = ", ".join(re.findall(r"Used (\d+) registers", log))
+    return registers, sum(map(int, re.findall(r"(\d+) bytes spill", log)))
+
+
+def every_kernel():
+    rules = [(rule, {"momentum": 0.9} if rule is SGD else {}) for rule in RULES.values()]
+    dtypes, rows = ("float32", "bfloat16", "float16"), []
+    builds = list(itertools.product(rules, DENSE, dtypes, (False, True)))
+    for (rule, options), state, dtype, scaled in builds:
+        kernel = default_step_kernel(rule, state, dtype, scaled=scaled, **options)
+        rows.append((kernel.name + ", scaled" * scaled, *usage(kernel)))
+    if spilling := [row for row in rows if row[-1]]:
+        print(table(("kernel", "registers", "bytes spilled"), spilling))
+    print(f"{len(spilling)} of {len(rows)} kernels spill")
+
+
+def adamw():
     rows = []
     for state, dtype in (
         ("fp32", "float32"), ("int8", "float32"), ("int4", "float32"), ("int8", "bfloat16"),
         ("bf16", "bfloat16"), ("fp16", "float16"),
     ):  # fmt: skip
         kernel = default_step_kernel(ADAMW, state, dtype)
-        logs = [
-            nvrtc.compile_cubin(source.source(kernel, "cuda").text, arch).log
-            for arch in ARCHITECTURES
-        ]
-        registers = ", ".join(re.search(r"Used (\d+) registers", log)[1] for log in logs)
-        spilled = sum(int(n) for log in logs for n in re.findall(r"(\d+) bytes spill", log))
-        rows.append((state, dtype, registers, spilled, *(f"{x:.2f}" for x in traffic(kernel))))
+        rows.append((state, dtype, *usage(kernel), *(f"{x:.2f}" for x in traffic(kernel))))
     header = ("state", "weights", f"registers on {', '.join(ARCHITECTURES)}", "bytes spilled")
     print(table((*header, "bytes moved per parameter", "least possible"), rows))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--all", action="store_true", help="look for spills in every rule's steps")
+    (every_kernel if parser.parse_args().all else adamw)()

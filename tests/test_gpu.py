@@ -21,6 +21,7 @@ from slimstep.core.rules import ADAMW, RULES, SGD
 
 ARCHITECTURES = ("sm_75", "sm_80", "sm_90")
 KERNELS = [
+    default_step_kernel(ADAMW, "int8", "float32", scaled=True),
     default_step_kernel(ADAMW, "int4", "bfloat16", scaled=True),
     default_step_kernel(ADAMW, "fp16", "float16"),
     default_step_kernel(ADAMW, "bf16", "bfloat16", amsgrad=True),

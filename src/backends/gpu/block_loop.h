@@ -12,7 +12,7 @@ typedef $real real;
 
 // Where a lane is: its first element, and how many of the block's elements lie from there on.
 // Its others are at fixed distances, which cost no registers.
-struct Place { i64 first; int left; bool wide; };
+struct Place { int first; int left; bool wide; };
 #define AWAY(j) ((j) / 4 * 128 + (j) % 4)
 
 // Each kind of element: what is stored, and what is computed with.
@@ -112,14 +112,14 @@ FUNCTION int block_min(const LOCAL int* x) {
 #define CELL(row) table[(row) * tensors + tensor]
 FUNCTION i64 chunks_of(i64 size) { return (size + CHUNK - 1) / CHUNK; }
 
-// Elements [first, stop). The `wide` form is for whole, aligned blocks, and has no masks.
+// Elements [first, stop) of a chunk. The `wide` form is for whole, aligned blocks, and has no masks.
 template <bool wide> FUNCTION void run_blocks(
     $parameters,
-    i64 first, i64 stop, unsigned key, int lane, const GLOBAL real* scalars, LOCAL real* totals) {
+    int first, int stop, unsigned key, int lane, const GLOBAL real* scalars, LOCAL real* totals) {
 $uniforms
   _Pragma("unroll 1") for (; first < stop; first += BLOCK) {
-    const i64 block = first / BLOCK;
-    const int count = wide ? BLOCK : int(smaller<i64>(stop - first, BLOCK));
+    const int block = first / BLOCK;
+    const int count = wide ? BLOCK : smaller(stop - first, BLOCK);
     const Place at = {first + lane * 4, count - lane * 4, wide};
 $body
   }
@@ -129,15 +129,16 @@ FUNCTION void run_chunk(
     $parameters,
     const GLOBAL i64* table, i64 tensors, i64 tensor, i64 piece, int lane,
     const GLOBAL real* all_scalars, GLOBAL real* all_totals) {
-  const i64 size = CELL($size_row), first = piece * CHUNK, stop = smaller<i64>(size, first + CHUNK);
+  const i64 size = CELL($size_row);
+  const int stop = int(smaller<i64>(size - piece * CHUNK, CHUNK));
   const GLOBAL real* scalars = all_scalars + CELL($scalars_row) * ($scalar_count + 1);
-  const unsigned key = unsigned(CELL($key_row));
+  const unsigned key = unsigned(CELL($key_row) + piece * (CHUNK / BLOCK));
   real totals[$total_count + 1] = {};
   if (scalars[$scalar_count] != 0) {  // Zero cancels the call.
     const bool aligned = $aligned;
-    const i64 middle = aligned ? stop / BLOCK * BLOCK : first;
-    run_blocks<true>($arguments, first, middle, key, lane, scalars, totals);
-    run_blocks<false>($arguments, middle, stop, key, lane, scalars, totals);
+    const int middle = aligned ? stop / BLOCK * BLOCK : 0;
+    run_blocks<true>($chunk_starts, 0, middle, key, lane, scalars, totals);
+    run_blocks<false>($chunk_starts, middle, stop, key, lane, scalars, totals);
   }
   const i64 chunk = CELL($end_row) - chunks_of(size) + piece;
   _Pragma("unroll") for (int n = 0; n != $total_count; ++n) {

@@ -181,6 +181,10 @@ def source(kernel: Kernel, dialect: str) -> Source:
         real=_TYPES[real],
         parameters=",\n    ".join(f"{pointer} b_{name}" for name, pointer in pointers.items()),
         arguments=", ".join(f"b_{name}" for name in pointers),
+        chunk_starts=", ".join(
+            f"b_{name} + piece * {buffer.length(CHUNK, kernel.block)}"
+            for name, buffer in kernel.buffers.items()
+        ),
         from_table=",\n      ".join(
             f"({pointer})CELL({rows[name]})" for name, pointer in pointers.items()
         ),
