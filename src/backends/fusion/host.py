@@ -1,5 +1,6 @@
 """Arithmetic on hyperparameters. It stays out of kernels, and is redone in float64 at each call."""
 
+import functools
 import numbers
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -24,7 +25,7 @@ class Host:
     @staticmethod
     def call(name: str, *args: Any) -> "Host":
         """One of the functions that `Ops` has for plain numbers."""
-        return Host(_apply, name, *args)
+        return Host(_function(name), *args)
 
     def __bool__(self) -> bool:
         raise Unavailable("it branches on a float hyperparameter or the step; use xp.where")
@@ -39,8 +40,10 @@ class Host:
         return Host(abs, self)
 
 
-def _apply(name: str, *args: Scalar) -> Scalar:
-    return getattr(SCALARS, name)(*args)
+@functools.cache
+def _function(name: str) -> Any:
+    """The same object each time, since it is part of an expression's key."""
+    return getattr(SCALARS, name)
 
 
 def _install(name: str) -> None:
