@@ -59,6 +59,8 @@ def optimizer_for(program, outputs):
 @example([("scale", 0, 0), ("root", 1, 0), ("add", 0, 6)], (2, 0, 0, 1), "int8", "f")
 # The root of the greater of a magnitude and another value, which is taken from the stored root.
 @example([("max", 2, 0), ("root", 0, 0)], (0, 2, 1, 2), "int8", "f")
+# The square of a choice that holds for a whole block, which is a choice between squares.
+@example([("first", 0, 2), ("mul", 0, 0), ("add", 0, 4)], (0, 1, 0, 2), "int8", "f")
 def test_any_rule(program, outputs, format, dtype):
     rng, kind = np.random.default_rng(0), optimizer_for(program, outputs)
     fused, portable = (kind(state=format, min_size=0, backend=b) for b in ("numpy", "portable"))
@@ -75,3 +77,16 @@ def test_any_rule(program, outputs, format, dtype):
         )
         for name, x in fused.moments().items():  # A rounding that is near a tie may differ.
             assert np.mean(~np.isclose(x, portable.moments()[name], rtol=1e-3)) < 0.02, name
+
+
+@pytest.mark.parametrize("decay", [0.0, 1.0])
+@pytest.mark.parametrize("kind", [ss.Adam8bit, ss.Adagrad8bit])
+def test_a_gradient_whose_square_overflows_is_masked_in_either_branch(kind, decay):
+    """Without decay the state's own check implies this one. With it, the weight can cancel it."""
+    param, grad = np.ones((2, SIZE), "f")
+    param[BAD], grad[BAD] = -1e20, 1e20
+    optimizer = kind(weight_decay=decay, min_size=0)
+    with pytest.warns(ss.SlimstepWarning, match="not finite"):
+        optimizer.step(param, grad)
+    assert optimizer.last_step.fused
+    assert optimizer.last_step.nonfinite == 1

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from ...core.kernel import Kernel
 from ..fusion.graph import REDUCTIONS, Level, Node
-from ..fusion.trace import Program
+from ..fusion.trace import Program, not_implied
 from . import storage
 from .elements import Place, as_kept, iteration, kept_type
 from .ir import TYPES, Function, Value, Variable, constant, i64
@@ -197,12 +197,13 @@ class Blocks:
         extremes: Mapping[Node, Variable],
         lines: Sequence[tuple[str, int]],
     ) -> None:
-        f = self.f
+        f, unknown = self.f, set(not_implied(self.program.assumed, outcomes))
+        probes = [node for node in loop.probes if node in unknown]
 
         def gather(value: Callable[[Node], Value], offset: int) -> None:
             for node, extreme in extremes.items():
                 extreme.set(self._pick(node, value(node.args[0]), extreme.get()))
-            sums = [(self.probes[node.dtype, node.is_square], node) for node in loop.probes]
+            sums = [(self.probes[node.dtype, node.is_square], node) for node in probes]
             part = offset % TOTAL_LANES // self.context.lanes
             sums += [(self.sums[number][part], node) for number, node in loop.totals.items()]
             for variable, node in sums:

@@ -66,8 +66,8 @@ def _evaluator(
         if node.op == "valid":
             limit = f.splat(f.cast("trunc", place.length, "i32"), lanes)
             return f.binary("icmp slt", f.count_from(index, lanes), limit)
-        if node.is_switch and node.args[0] in outcomes:
-            return value(node.args[1 if outcomes[node.args[0]] else 2])
+        if (chosen := node.branch(outcomes)) is not None:
+            return value(chosen)
         return f.operation(node, list(map(value, node.args)))
 
     def value(node: Node) -> Value:

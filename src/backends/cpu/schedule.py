@@ -56,11 +56,12 @@ class Schedule:
         for node in reductions:
             self.loops[self.stages[node] - 1].reductions.append(node)
         #: The largest bit pattern of a root tells whether all are finite, and costs nothing more.
+        #: The greater of two roots is one too. Were it negative, the check would merely fail.
         self.telling = {
             node: root
             for node in reductions
             if node.op == "block_max" and node.args[0].op == "bitcast"
-            if (root := node.args[0].args[0]).op == "sqrt" and root in set(program.assumed)
+            if (root := node.args[0].args[0]).op in ("sqrt", "max") and root in set(program.assumed)
         }
         for node in program.assumed:
             if node not in set(self.telling.values()):

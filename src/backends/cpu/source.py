@@ -77,10 +77,8 @@ class _Driver:
         top = f.label()
         with f.when(f.binary("icmp eq", cursor.get(), stop.get())):
             # Runs shorten towards the end, so that the threads finish together.
-            left = f.binary(
-                "sub", chunks, f.let(f"load atomic i64, {counter} monotonic, align 8", "i64")
-            )
-            share = f.binary("sdiv", left, f.binary("mul", threads, 4))
+            taken = f.let(f"load atomic i64, {counter} monotonic, align 8", "i64")
+            share = f.binary("sdiv", f.binary("sub", chunks, taken), f.binary("mul", threads, 4))
             run = f.intrinsic("smax", f.intrinsic("smin", share, i64(RUN)), i64(1))
             cursor.set(f.let(f"atomicrmw add {counter}, {run} monotonic", "i64"))
             stop.set(f.binary("add", cursor.get(), run))

@@ -3,7 +3,7 @@
 import enum
 import math
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
 from ...core.errors import Unavailable
@@ -61,6 +61,12 @@ class Node:
         """Whether it chooses between elements' values, the same way throughout a block."""
         choosing = self.op == "select" and self.level == Level.LANE
         return choosing and self.args[0].level in (Level.UNIFORM, Level.BLOCK)
+
+    def branch(self, outcomes: Mapping["Node", bool]) -> "Node | None":
+        """What it chooses, if it is a switch whose condition has one of these outcomes."""
+        if self.is_switch and self.args[0] in outcomes:
+            return self.args[1 if outcomes[self.args[0]] else 2]
+        return None
 
     def __hash__(self) -> int:
         return self.number
@@ -171,6 +177,10 @@ class Graph:
         if op == "sqrt" and args[0].op == "max" and _is_decoded_square(args[0].args[0]):
             square, other = args[0].args  # As in amsgrad, which so needs one root and not two.
             return self.apply("max", square.args[0], self.apply("sqrt", other))
+        if op == "mul" and args[0] is args[1] and args[0].is_switch:
+            condition, *branches = args[0].args  # A branch's square may be needed anyway.
+            squares = (self.apply("mul", x, x) for x in branches)
+            return self.node("select", (condition, *squares), args[0].dtype)
         if op == "mul" and args[0].is_float and (folded := self._folded(*args)):
             return folded[0]
         return self.node(op, args, "bool" if op in COMPARISONS else args[0].dtype)
@@ -183,8 +193,16 @@ class Graph:
         if scalar.op == "scalar" and product.op == "mul":
             for factor, other in (product.args, product.args[::-1]):
                 if inner := self._folded(scalar, factor) if factor.level > scalar.level else []:
-                    return [self.node("mul", (*inner, other), scalar.dtype)]
+                    return [self._product(inner[0], other)]
         return []
+
+    def _product(self, x: Node, y: Node) -> Node:
+        """x·y. If that is (a·b)·(c + d) with b and d per block, a·(c·b + d·b) is one step less."""
+        if (x.op, y.op) == ("mul", "add"):
+            (b, a), (d, c) = (sorted(n.args, key=lambda arg: arg.level) for n in (x, y))
+            if b.level == d.level == Level.BLOCK and c.level == Level.LANE:
+                x, y = a, self.apply("add", self.apply("mul", c, b), self.apply("mul", d, b))
+        return self.node("mul", (x, y), x.dtype)
 
     def _fused(self, op: str, left: Node, right: Node) -> list[Node]:
         """A multiply-add, formed here so that every device forms the same ones.

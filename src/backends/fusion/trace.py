@@ -1,6 +1,6 @@
 """Run a kernel's function on symbols, to get its program."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -93,7 +93,7 @@ class _Tracer(Ops):
         return Host.call("isfinite", x) if is_scalar(x) else abs(x) < float("inf")
 
     def all_finite(self, *values: Any) -> Any:
-        needed = _not_implied([value for value in values if isinstance(value, Node)])
+        needed = not_implied([value for value in values if isinstance(value, Node)], {})
         if not self._optimistic:
             return super().all_finite(*needed)
         self.assumed += needed
@@ -123,13 +123,13 @@ class _Tracer(Ops):
         return self._graph.lift(1, x.dtype)
 
 
-def _not_implied(values: list[Node]) -> list[Node]:
-    """Drop each value whose being non-finite would make another of them so."""
+def not_implied(values: list[Node], outcomes: Mapping[Node, bool]) -> list[Node]:
+    """Drop each value whose being non-finite would make another of them so, given the outcomes."""
     implied: set[int] = set()
 
     def visit(node: Node) -> None:
         args = node.args if node.op in _CONTAGIOUS else node.args[:1] if node.op == "div" else ()
-        for arg in args:
+        for arg in args if (chosen := node.branch(outcomes)) is None else [chosen]:
             if arg.number not in implied:
                 implied.add(arg.number)
                 visit(arg)
