@@ -29,6 +29,19 @@ def test_only_zero_is_stored_as_zero(subject, format):
     np.testing.assert_array_equal(subject.get(optimizer.moments()["v"]) == 0, grad == 0)
 
 
+@pytest.mark.parametrize("format", CODED)
+def test_a_lone_zero_comes_and_stays_without_coarsening_its_block(subject, format, rng):
+    """One element in every 513 is zero, which puts one at each place in a run of 512."""
+    size = 513 * 512
+    first = rng.uniform(1, 2, size)
+    grad = first * (np.arange(size) % 513 > 0)
+    for grads, betas in ([first, grad], (0.0, 0.0)), ([grad, grad], (0.9, 0.5)):
+        optimizer, _ = subject.train(np.zeros(size), grads, state=format, betas=betas)
+        wanted = grad**2 * (1 - betas[1] ** 2)
+        tolerance = {"int8": 0.02, "int4": 0.25}[format]  # Two levels of a grid over one octave.
+        np.testing.assert_allclose(subject.get(optimizer.moments()["v"]), wanted, rtol=tolerance)
+
+
 @pytest.mark.parametrize(("option", "value"), [("eps", 0.0), ("state", "int4")])
 def test_errors_that_eps_hides_do_not_grow_without_it(subject, option, value, rng):
     """Half of these gradients are far below eps, so int8 keeps their momentum only coarsely."""

@@ -233,9 +233,7 @@ class Logarithmic(Codec):
 
     def encode(self, ops: Ops, x: Array, dither: Dither | None) -> Parts:
         bits = ops.bits(x)
-        high = ops.block_max(bits)
-        # The addition wraps for every value but zero, which so becomes the largest.
-        least = ops.block_min(bits + _INT_MAX) - _INT_MAX
+        high, least = ops.block_max(bits), ops.block_least_positive(bits)
         low = ops.maximum(ops.maximum(least, high - self.octaves * _OCTAVE), _LEAST_ROOT)
         if self.offset is not None:
             matters = ops.bits(ops.minimum(ops.from_bits(high), self.offset))

@@ -105,6 +105,11 @@ class Ops:
     def block_min(self, x: Array) -> Array:
         return self._xp.min(x, axis=1, keepdims=True)
 
+    def block_least_positive(self, x: Array) -> Array:
+        """Of int32 values that are not negative. It is zero for a block of zeros."""
+        top = 2**31 - 1  # Adding it wraps for every value but zero, which so becomes the largest.
+        return self.block_min(x + top) - top
+
     def position(self, window: Array, length: int) -> Array:
         """Each element's index within its block, plus the block's `window`."""
         return window + self._xp.arange(length, dtype=self._xp.int32, device=device(window))

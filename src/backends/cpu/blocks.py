@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from ...core.kernel import Kernel
 from ..fusion.graph import REDUCTIONS, Level, Node
-from ..fusion.trace import Program, not_implied
+from ..fusion.trace import Form, Program, not_implied
 from . import storage
 from .elements import Place, as_kept, iteration, kept_type
 from .ir import TYPES, Function, Value, Variable, constant, i64
@@ -21,7 +21,7 @@ from .schedule import Loop, Schedule
 TOTAL_LANES = 16
 #: How many elements ahead memory is fetched.
 PREFETCH = 448
-#: Elements per iteration.
+#: Elements per iteration: an even number of registers.
 WIDTH = 32
 _LINE = 64
 _INFINITY = 0x7F800000
@@ -56,8 +56,9 @@ class Blocks:
         f, kernel = self.f, self.kernel = context.f, context.kernel
         self.context, self.program, self.count, self.key = context, program, count, key
         self.schedule = schedule = Schedule(program, kernel)
-        # The masked form seldom runs, so it is kept quick to compile.
-        self.width = WIDTH if program.optimistic else TOTAL_LANES
+        #: The general form seldom runs, so it is kept quick to compile.
+        self.tuned = program.form > Form.GENERAL
+        self.width = WIDTH if self.tuned else TOTAL_LANES
         self.per_block: dict[Node, Value] = {}
         #: Where a block reads the tables of noise. A program has one such value at most.
         self.window = [node.args[0] for node in program.nodes if node.op == "position"]
@@ -92,12 +93,15 @@ class Blocks:
     def emit(self, otherwise: str = "") -> None:
         """Jumps to the label `otherwise`, with nothing changed, if an assumption fails."""
         f, loops = self.f, self.schedule.loops
+        for name in self.program.nonzero:
+            codes = self.place.pointers[name], self.kernel.buffers[name].element
+            f.unless(storage.none_is_zero(f, *codes, self.count * self.kernel.block), otherwise)
         # One loop that updates its arrays is served best by the processor's own prefetching.
         steady = len(loops) == 1 and bool(self.kernel.written)
         lines = [
             (name, offset)
             for name, buffer in self.kernel.buffers.items()
-            if buffer.per == "element" and self.program.optimistic and not steady
+            if buffer.per == "element" and self.tuned and not steady
             for offset in range(0, self.width * storage.BITS[buffer.element] // 8, _LINE)
         ]
         for name, buffer in self.kernel.buffers.items():
@@ -123,6 +127,7 @@ class Blocks:
     def _check(self, otherwise: str) -> None:
         f, place = self.f, self.place
         tests = [f.binary("icmp uge", self.per_block[n], _INFINITY) for n in self.schedule.telling]
+        tests += [f.binary("icmp sle", self.per_block[n], 0) for n in self.program.positive]
         for probe in self.probes.values():  # A sum that met a NaN or an infinity stays one.
             zero = f.binary("fsub", probe.get(), probe.get())
             tests.append(f.binary("fcmp uno", zero, zero))
@@ -176,7 +181,7 @@ class Blocks:
             for node in loop.reductions:
                 first = 0 if node in self.schedule.telling else 2**31 - (node.op == "block_min")
                 extremes[node] = f.variable(constant(first, "i32", context.lanes))
-            switches = loop.switches if self.program.optimistic else []
+            switches = loop.switches if self.tuned else []
             for outcomes in f.cases([scalars[node] for node in switches]):
                 self._elements(loop, block, dict(zip(switches, outcomes)), extremes, lines)
             for node, extreme in extremes.items():
@@ -199,18 +204,27 @@ class Blocks:
     ) -> None:
         f, unknown = self.f, set(not_implied(self.program.assumed, outcomes))
         probes = [node for node in loop.probes if node in unknown]
+        waiting: dict[Node, Value] = {}
 
         def gather(value: Callable[[Node], Value], offset: int) -> None:
-            for node, extreme in extremes.items():
-                extreme.set(self._pick(node, value(node.args[0]), extreme.get()))
-            sums = [(self.probes[node.dtype, node.is_square], node) for node in probes]
-            part = offset % TOTAL_LANES // self.context.lanes
-            sums += [(self.sums[number][part], node) for number, node in loop.totals.items()]
-            for variable, node in sums:
+            def add(variable: Variable, node: Node) -> None:
                 if node.is_square:
                     variable.set(f.intrinsic("fmuladd", *map(value, node.args), variable.get()))
                 else:
                     variable.set(f.binary("fadd", variable.get(), value(node)))
+
+            for node, extreme in extremes.items():
+                extreme.set(self._pick(node, value(node.args[0]), extreme.get()))
+            for node in probes:
+                probe = self.probes[node.dtype, node.is_square]
+                if node.op == "mul":  # It may be scaled to the verge of overflow.
+                    add(probe, node)
+                elif node in waiting:  # One multiply-add tests two registers.
+                    probe.set(f.intrinsic("fmuladd", waiting.pop(node), value(node), probe.get()))
+                else:
+                    waiting[node] = value(node)
+            for number, node in loop.totals.items():
+                add(self.sums[number][offset % TOTAL_LANES // self.context.lanes], node)
 
         first = f.binary("mul", block, self.kernel.block)
         with f.loop(self.kernel.block, self.width) as lane:

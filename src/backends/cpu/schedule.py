@@ -69,7 +69,7 @@ class Schedule:
         #: The loop after which the assumptions are checked.
         self.check = max(
             [self.stages[node] for node in program.assumed]
-            + [self.stages[node] - 1 for node in self.telling],
+            + [self.stages[node] - 1 for node in [*self.telling, *program.positive]],
             default=-1,
         )
         for number, node in enumerate(program.totals):

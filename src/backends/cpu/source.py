@@ -1,15 +1,15 @@
 """A kernel's LLVM module: the loop over tensors, around the loops over blocks.
 
 Every thread calls the one function, and takes runs of chunks from a shared counter.
-Whole blocks first run an optimistic program, which has no masks. A partial block, or one that
-turns out to hold a non-finite value, is copied aside and run through the general program.
+Whole blocks try the program's forms in turn, the one that assumes most first. A partial block, or
+one that turns out to hold a non-finite value, is copied aside and run through the general form.
 """
 
 from ...core.kernel import Kernel
 from ...core.rounding import WINDOWS
 from ..fusion import table
 from ..fusion.graph import Graph, Level, Node
-from ..fusion.trace import Program, Source, needed_for, trace
+from ..fusion.trace import Form, Program, Source, needed_for, trace
 from . import storage
 from .blocks import TOTAL_LANES, Blocks, Context
 from .ir import TYPES, Function, Value, constant, i64
@@ -21,7 +21,7 @@ CHUNK = 1 << 16
 #: The most chunks that it takes. Threads that alternate between neighbouring chunks are slower:
 #: each has to start its streams anew, and prefetches lines that the other is writing.
 RUN = 32
-#: Elements that the optimistic program takes at a time.
+#: Elements that a form for whole blocks takes at a time.
 GROUP = 512
 #: The bits of x86's MXCSR that treat subnormal results and operands as zero. Without them,
 #: moments that have decayed that far slow a step several times over on some CPUs.
@@ -36,9 +36,10 @@ ARGUMENTS = {
 
 def source(kernel: Kernel, target: Target) -> Source:
     graph = Graph()
-    general, optimistic = trace(kernel, graph), trace(kernel, graph, optimistic=True)
+    general, finite, zero_free = (trace(kernel, graph, form) for form in Form)
+    whole = [zero_free, finite] if zero_free.nonzero and zero_free.positive else [finite]
     f = Function(avx2=target.register == 8)
-    driver = _Driver(Context(f, kernel, max(target.register, 8)), general, optimistic)
+    driver = _Driver(Context(f, kernel, max(target.register, 8)), general, whole)
     driver.emit(len(graph.scalars), flush=kernel.flush and target.is_x86)
     lines = [
         f"; {kernel.name!r}",
@@ -54,10 +55,10 @@ def source(kernel: Kernel, target: Target) -> Source:
 
 
 class _Driver:
-    def __init__(self, context: Context, general: Program, optimistic: Program) -> None:
+    def __init__(self, context: Context, general: Program, whole: list[Program]) -> None:
         self.context, self.f, self.kernel = context, context.f, context.kernel
-        self.general, self.optimistic = general, optimistic
-        self.nodes = needed_for([*general.nodes, *optimistic.nodes])
+        self.general, self.whole = general, whole
+        self.nodes = needed_for(node for program in (general, *whole) for node in program.nodes)
         self.arguments = [
             self.f.load(self.f.at(Value("%arguments", "ptr"), "i64", i64(index)), element)
             for index, element in enumerate(ARGUMENTS.values())
@@ -182,11 +183,15 @@ class _Driver:
         general, advanced = f.fresh("L"), f.fresh("L")
         group = GROUP if kernel.blockwise else kernel.block
         f.unless(f.binary("icmp sge", left, group), general)
-        Blocks(self.context, self.optimistic, pointers, group // kernel.block, key, left).emit(
-            general
-        )
-        cursor.set(f.binary("add", at, group))
-        f.jump(advanced)
+        for program in self.whole:
+            otherwise = f.fresh("L")
+            Blocks(self.context, program, pointers, group // kernel.block, key, left).emit(
+                otherwise
+            )
+            cursor.set(f.binary("add", at, group))
+            f.jump(advanced)
+            f.place(otherwise)
+        f.jump(general)
 
         f.place(general)
         self._general_block(pointers, key, f.intrinsic("smin", left, i64(kernel.block)))

@@ -1,9 +1,10 @@
 """Vector loads and stores of each kind of element."""
 
+import functools
 from collections.abc import Sequence
 
 from ...core.kernel import Buffer
-from .ir import TYPES, Function, Value, constant, integers
+from .ir import TYPES, Function, Value, constant, i64, integers
 
 BITS = {
     "float64": 64, "float32": 32, "int32": 32, "float16": 16, "bfloat16": 16,
@@ -44,6 +45,16 @@ def load(f: Function, pointer: Value, element: str, width: int) -> Value:
     words = f.shuffle(f.load(pointer, "i32", width // 8), [lane // 8 for lane in range(width)])
     tops = f.binary("shl", words, integers([28 - lane % 8 * 4 for lane in range(width)]))
     return f.binary("ashr" if signed else "lshr", tops, 28)
+
+
+def none_is_zero(f: Function, pointer: Value, element: str, count: int) -> Value:
+    """Whether all of `count` unsigned codes are above zero. They are tested as they lie."""
+    size = count * BITS[element] // 8
+    parts = [f.load(f.at(pointer, "i8", i64(at)), "i8", 32) for at in range(0, size, 32)]
+    if BITS[element] == 4:
+        parts = [f.binary("and", x, half) for x in parts for half in (0x0F, -0x10)]
+    test = f.binary("icmp ne", functools.reduce(functools.partial(f.intrinsic, "umin"), parts), 0)
+    return f.call(f"llvm.vector.reduce.and.{test.suffix}", [test], "i1")
 
 
 def _bytes(f: Function, parts: Sequence[Value], signed: bool) -> Value:

@@ -1,5 +1,6 @@
 """Run a kernel's function on symbols, to get its program."""
 
+import enum
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -21,6 +22,16 @@ _OPERATIONS = {
 _CONTAGIOUS = ("add", "sub", "mul", "fma", "neg", "abs", "sqrt")
 
 
+class Form(enum.IntEnum):
+    """The blocks that a program is for. Each form assumes more than the last, and is faster."""
+
+    GENERAL = 0
+    #: Whole blocks of finite values.
+    FINITE = 1
+    #: Those in which, besides, no magnitude is zero before or after.
+    ZERO_FREE = 2
+
+
 def computed_dtype(buffer: Buffer) -> str:
     if buffer.element == "float64":
         return "float64"
@@ -30,11 +41,13 @@ def computed_dtype(buffer: Buffer) -> str:
 class _Tracer(Ops):
     float32, float64, int32 = "float32", "float64", "int32"
 
-    def __init__(self, graph: Graph, optimistic: bool) -> None:
+    def __init__(self, graph: Graph, buffers: Mapping[str, Buffer], form: Form) -> None:
         super().__init__()
-        self._graph, self._optimistic = graph, optimistic
+        self._graph, self._buffers, self._form = graph, buffers, form
         self.assumed: list[Node] = []
-        self.valid = optimistic or graph.node("valid", (), "bool", Level.LANE)
+        self.nonzero: list[str] = []
+        self.positive: list[Node] = []
+        self.valid = form > Form.GENERAL or graph.node("valid", (), "bool", Level.LANE)
         self.block_key = graph.node("block_key", (), "int32", Level.BLOCK)
 
     def __getattr__(self, name: str) -> Any:
@@ -78,6 +91,10 @@ class _Tracer(Ops):
         return self._bitcast_to(patterns, "float32")
 
     def signed(self, x: Any, like: Any) -> Any:
+        unsigned = like.op == "load" and self._buffers[like.detail].element.startswith("uint")
+        if unsigned and self._form == Form.ZERO_FREE:
+            self.nonzero.append(like.detail)
+            return x + 0  # As deep as in the other forms, so that all get the same multiply-adds.
         return self._graph.apply("signed", x, like)
 
     def block_max(self, x: Any) -> Any:
@@ -85,6 +102,12 @@ class _Tracer(Ops):
 
     def block_min(self, x: Any) -> Any:
         return self._graph.node("block_min", [x], "int32", Level.BLOCK)
+
+    def block_least_positive(self, x: Any) -> Any:
+        if self._form < Form.ZERO_FREE:
+            return super().block_least_positive(x)
+        self.positive.append(self.block_min(x))
+        return self.positive[-1]
 
     def position(self, window: Any, length: int) -> Any:
         return self._graph.node("position", [window], "int32", Level.POSITION)
@@ -94,7 +117,7 @@ class _Tracer(Ops):
 
     def all_finite(self, *values: Any) -> Any:
         needed = not_implied([value for value in values if isinstance(value, Node)], {})
-        if not self._optimistic:
+        if self._form == Form.GENERAL:
             return super().all_finite(*needed)
         self.assumed += needed
         return True
@@ -158,10 +181,12 @@ class Program:
     nodes: list[Node]
     stores: dict[str, Node]
     totals: list[Node]
-    #: Values that the program takes to be finite. If one is not, it must change nothing.
+    form: Form
+    #: What it takes for granted: values that are finite, buffers that hold no code 0, and block
+    #: minima that are above zero. If one is not so, it must change nothing.
     assumed: list[Node]
-    #: Whether it is for whole blocks only, and may make such assumptions.
-    optimistic: bool
+    nonzero: list[str]
+    positive: list[Node]
 
     def stages(self, split: bool = False) -> dict[Node, int]:
         """For each node, how many passes over the block finish before it is computed.
@@ -198,9 +223,9 @@ class Source(NamedTuple):
     scalars: list[Host]
 
 
-def trace(kernel: Kernel, graph: Graph, optimistic: bool = False) -> Program:
-    """An `optimistic` program is for whole blocks of finite values. Programs may share a graph."""
-    ops = _Tracer(graph, optimistic)
+def trace(kernel: Kernel, graph: Graph, form: Form = Form.GENERAL) -> Program:
+    """Programs may share a graph."""
+    ops = _Tracer(graph, kernel.buffers, form)
     inputs = {
         name: graph.node(
             "load",
@@ -221,5 +246,5 @@ def trace(kernel: Kernel, graph: Graph, optimistic: bool = False) -> Program:
         for name in kernel.written
     }
     totals = [graph.lift(results[name], "float32") for name in kernel.totals]
-    nodes = needed_for([*stores.values(), *totals, *ops.assumed])
-    return Program(nodes, stores, totals, ops.assumed, optimistic)
+    nodes = needed_for([*stores.values(), *totals, *ops.assumed, *ops.positive])
+    return Program(nodes, stores, totals, form, ops.assumed, ops.nonzero, ops.positive)
