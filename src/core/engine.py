@@ -141,7 +141,8 @@ class Engine:
         return totals or result
 
     def _count(self, plan: Plan, work: Work, live: Scalar) -> None:
-        held = list(map(work.records.__getitem__, plan.sites))
+        everyone = len(plan.sites) == len(work.records)
+        held = work.records if everyone else list(map(work.records.__getitem__, plan.sites))
         counts = list(map(_STEP, held))
         after = {count: advanced(count, live) for count in set(counts)}
         for record, count in zip(held, counts):
@@ -213,7 +214,7 @@ def _batch(
 ) -> Batch:
     groups, counts = launch.pick(work.groups), list(map(_STEP, launch.pick(work.records)))
     rows, order = {(groups[0], counts[0]): 0}, [0] * len(groups)
-    if len(set(groups)) > 1 or len(set(counts)) > 1:
+    if min(groups.count(groups[0]), counts.count(counts[0])) < len(groups):
         order = [rows.setdefault(pair, len(rows)) for pair in zip(groups, counts)]
     scalars = [
         {

@@ -42,6 +42,6 @@ def summary(arrays: Sequence[Array], backend: str | None, placed: bool) -> Any:
     """
     types = list(map(type, arrays))
     groups = [arrays] if arrays else []
-    if len(kinds := dict.fromkeys(types)) > 1:
-        groups = [[x for x in arrays if type(x) is kind] for kind in kinds]
+    if types and types.count(types[0]) < len(types):
+        groups = [[x for x in arrays if type(x) is kind] for kind in dict.fromkeys(types)]
     return types, [_of_one_type(group, backend, placed) for group in groups]

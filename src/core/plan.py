@@ -126,7 +126,11 @@ class Plan:
                 launch.members.append(index)
                 launch.sizes.append(size)
                 launch.grad_bytes.append(size * ITEM_BYTES[launch.spec.grad])
-        self.launches = list(launches.values())
+        # A GPU works meanwhile, so it starts first. On a CPU a long launch empties the caches,
+        # which would slow the Python around the next.
+        self.launches = sorted(
+            launches.values(), key=lambda it: sum(it.sizes) if it.site.id.kind == "cpu" else 0
+        )
         for launch in self.launches:
             launch.everyone = launch.members == list(range(len(work.params)))
         self.used_sites = list(dict.fromkeys(self.sites.values()))

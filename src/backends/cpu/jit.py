@@ -12,7 +12,7 @@ from ...core.arrays import Array
 from ...core.errors import Unavailable
 from ...core.kernel import Batch, Kernel, Launcher, Totals
 from ..fusion.host import Host
-from ..fusion.table import END_CHUNK, SIZE, pack_scalars, pack_tensors
+from ..fusion.table import END_CHUNK, SIZE, pack_scalars, tensor_packer
 from .source import CHUNK, source
 from .target import Target, host_target
 from .threads import share
@@ -75,10 +75,10 @@ def launcher(
     openmp: bool = False,
 ) -> Launcher:
     """With `openmp`, the threads are the OpenMP runtime's, if the process has one."""
-    compiled = _compiled(kernel, host_target())
+    compiled, pack_tensors = _compiled(kernel, host_target()), tensor_packer(kernel, CHUNK, address)
 
     def launch(batch: Batch) -> Totals | None:
-        table = pack_tensors(kernel, batch, CHUNK, address)
+        table = pack_tensors(batch)
         scalars = pack_scalars(kernel, batch, compiled.scalars)
         totals = np.empty((table[END_CHUNK, -1], len(kernel.totals)))
         counter = np.zeros(1, np.int64)

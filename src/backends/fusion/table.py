@@ -18,19 +18,31 @@ def scalar_dtype(kernel: Kernel) -> str:
     return "float64" if doubles else "float32"
 
 
-def pack_tensors(
-    kernel: Kernel, batch: Batch, chunk: int, address: Callable[[Array], int], reuse: bool = True
-) -> Any:
-    """An int64 array with a column per tensor. Work is dealt out in chunks of `chunk` elements.
+def tensor_packer(
+    kernel: Kernel, chunk: int, address: Callable[[Array], int], reuse: bool = True
+) -> Callable[[Batch], Any]:
+    """Makes int64 arrays with a column per tensor. Work is dealt out in `chunk` elements.
 
-    With `reuse`, addresses that the batch already has are not looked up again.
+    With `reuse`, addresses that a batch already has are not looked up again.
     """
-    table = np.empty((ADDRESSES + len(kernel.buffers), len(batch.sizes)), np.int64)
-    table[SIZE], table[KEY], table[SCALARS] = batch.sizes, batch.keys, batch.rows
-    np.cumsum((table[SIZE] + chunk - 1) // chunk, out=table[END_CHUNK])
-    for row, name in enumerate(kernel.buffers, ADDRESSES):
-        table[row] = (reuse and batch.addresses.get(name)) or list(map(address, batch.arrays[name]))
-    return table
+    # Most rows are the last call's, and a list is far quicker to compare than to convert.
+    converted: dict[int, tuple[list[int], Any]] = {}
+
+    def pack(batch: Batch) -> Any:
+        rows = {SIZE: batch.sizes, KEY: batch.keys, SCALARS: batch.rows}
+        for row, name in enumerate(kernel.buffers, ADDRESSES):
+            known = reuse and batch.addresses.get(name)
+            rows[row] = known or list(map(address, batch.arrays[name]))
+        table = np.empty((ADDRESSES + len(kernel.buffers), len(batch.sizes)), np.int64)
+        for row, values in rows.items():
+            last = converted.get(row)
+            if last is None or last[0] != values:
+                last = converted[row] = list(values), np.array(values, np.int64)
+            table[row] = last[1]
+        np.add.accumulate((table[SIZE] + (chunk - 1)) // chunk, out=table[END_CHUNK])
+        return table
+
+    return pack
 
 
 def pack_scalars(kernel: Kernel, batch: Batch, expressions: Sequence[Host]) -> Any:

@@ -10,7 +10,7 @@ from ...core.arrays import Array, ceil_div
 from ...core.kernel import Batch, Kernel, Launcher, Totals
 from ...core.ops import is_number
 from ..fusion.host import Host, evaluate
-from ..fusion.table import END_CHUNK, pack_tensors, scalar_dtype
+from ..fusion.table import END_CHUNK, scalar_dtype, tensor_packer
 from .probe import probe
 from .source import CHUNK, THREADS, source
 
@@ -49,10 +49,11 @@ def launcher(kernel: Kernel, runtime: Runtime) -> Launcher:
     """The compiled kernel, once it has matched the portable path on made-up data."""
     text, expressions = source(kernel, runtime.dialect)
     start, dtype = runtime.compile(text), scalar_dtype(kernel)
+    # Metal has no addresses; it is given offsets into buffers, to tell alignment by.
+    pack_tensors = tensor_packer(kernel, CHUNK, runtime.address, reuse=runtime.dialect == "cuda")
 
     def launch(batch: Batch) -> Totals | None:
-        # Metal has no addresses; it is given offsets into buffers, to tell alignment by.
-        cells = pack_tensors(kernel, batch, CHUNK, runtime.address, reuse=runtime.dialect == "cuda")
+        cells = pack_tensors(batch)
         ends, tensors = cells[END_CHUNK].tolist(), len(batch.sizes)
         table, scalars = runtime.upload(cells), _scalars(runtime, dtype, expressions, batch)
         totals = runtime.empty((ends[-1], len(kernel.totals)) if kernel.totals else (1, 1), dtype)
