@@ -51,7 +51,10 @@ class Dither:
 
     @staticmethod
     def streams(ops: Ops, tick: Scalar, block: int, count: int) -> list["Dither"]:
-        window = (_scramble(ops.block_key) >> 20) & (WINDOWS - 8)
+        # Each block starts one place after the last, so most of what it reads is still in cache.
+        # Each lap starts afresh, or rows of some lengths would all have the same noise.
+        place = ops.block_key << 3
+        window = (place + (_scramble(place & -WINDOWS) >> 20)) & (WINDOWS - 8)
         start = _scramble(ops.position(window, block) + 1)
         tick = ops.convert(tick, "int32")
         streams = []
