@@ -31,10 +31,10 @@ def test_only_zero_is_stored_as_zero(subject, format):
 
 @pytest.mark.parametrize("format", CODED)
 def test_a_lone_zero_comes_and_stays_without_coarsening_its_block(subject, format, rng):
-    """One element in every 513 is zero, which puts one at each place in a run of 512."""
-    size = 513 * 512
+    """One element in every 1,025 is zero, which puts one at each place in a run of 1,024."""
+    size = 1025 * 1024
     first = rng.uniform(1, 2, size)
-    grad = first * (np.arange(size) % 513 > 0)
+    grad = first * (np.arange(size) % 1025 > 0)
     for grads, betas in ([first, grad], (0.0, 0.0)), ([grad, grad], (0.9, 0.5)):
         optimizer, _ = subject.train(np.zeros(size), grads, state=format, betas=betas)
         wanted = grad**2 * (1 - betas[1] ** 2)

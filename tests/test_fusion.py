@@ -96,9 +96,9 @@ def test_a_gradient_whose_square_overflows_is_masked_in_either_branch(kind, deca
 @pytest.mark.parametrize("options", [{}, {"max_grad_norm": 1e9}, {"amsgrad": True}])
 def test_a_blocks_neighbours_change_no_bit_of_it(format, options):
     """They decide which form of the loop it runs through: zero-free, finite or general."""
-    grads = np.random.default_rng(0).standard_normal((6, 512), "f")
+    grads = np.random.default_rng(0).standard_normal((6, 1024), "f")
     results = set()
-    for variant in grads, grads * (np.arange(512) < 511).astype("f"), grads[:, :256]:
+    for variant in grads, grads * (np.arange(1024) != 300).astype("f"), grads[:, :256]:
         param = np.ones(variant.shape[1], "f")
         optimizer = ss.AdamW(state=format, min_size=0, **options)
         for grad in variant:

@@ -19,7 +19,7 @@ from .schedule import Loop, Schedule
 
 #: Totals are summed in this many lanes on every CPU, so that all add in the same order.
 TOTAL_LANES = 16
-#: How many elements ahead memory is fetched.
+#: Memory is fetched this many elements ahead, or seven eighths of a longer group.
 PREFETCH = 448
 #: Elements per iteration: an even number of registers.
 WIDTH = 32
@@ -227,8 +227,9 @@ class Blocks:
                 add(self.sums[number][offset % TOTAL_LANES // self.context.lanes], node)
 
         first = f.binary("mul", block, self.kernel.block)
+        ahead = max(PREFETCH, self.count * self.kernel.block * 7 // 8)
         with f.loop(self.kernel.block, self.width) as lane:
             index = f.binary("add", first, lane)
             for name, offset in lines:
-                f.prefetch(self.place.element(name, f.binary("add", index, PREFETCH)), offset)
+                f.prefetch(self.place.element(name, f.binary("add", index, ahead)), offset)
             iteration(self.place, loop, index, lane, self.width, outcomes, gather)

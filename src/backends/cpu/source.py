@@ -13,6 +13,7 @@ from ..fusion.trace import Form, Program, Source, needed_for, trace
 from . import storage
 from .blocks import TOTAL_LANES, Blocks, Context
 from .ir import TYPES, Function, Value, constant, i64
+from .schedule import Schedule
 from .target import Target
 
 #: The least that a thread takes at a time. Each chunk has its own totals, so sums do not depend on
@@ -21,7 +22,7 @@ CHUNK = 1 << 16
 #: The most chunks that it takes. Threads that alternate between neighbouring chunks are slower:
 #: each has to start its streams anew, and prefetches lines that the other is writing.
 RUN = 32
-#: Elements that a form for whole blocks takes at a time.
+#: The usual length of a group of blocks that go through their loops together.
 GROUP = 512
 #: The bits of x86's MXCSR that treat subnormal results and operands as zero. Without them,
 #: moments that have decayed that far slow a step several times over on some CPUs.
@@ -52,6 +53,17 @@ def source(kernel: Kernel, target: Target) -> Source:
         f'attributes #0 = {{ nounwind "prefer-vector-width"="{32 * target.register}" }}',
     ]
     return Source("\n".join(lines) + "\n", list(graph.scalars.values()))
+
+
+def _group(kernel: Kernel, program: Program) -> int:
+    """Elements that a form for whole blocks takes at a time.
+
+    More of them share the cost of the arithmetic on blocks, but crowd the first-level cache. That
+    pays only for short blocks in a program whose time goes on arithmetic, not on memory.
+    """
+    if not kernel.blockwise:
+        return kernel.block
+    return 2 * GROUP if kernel.block < 256 and len(Schedule(program, kernel).loops) > 2 else GROUP
 
 
 class _Driver:
@@ -181,7 +193,7 @@ class _Driver:
             for name, buffer in kernel.buffers.items()
         }
         general, advanced = f.fresh("L"), f.fresh("L")
-        group = GROUP if kernel.blockwise else kernel.block
+        group = _group(kernel, self.whole[0])
         f.unless(f.binary("icmp sge", left, group), general)
         for program in self.whole:
             otherwise = f.fresh("L")
