@@ -184,6 +184,8 @@ class _Driver:
             for row, name in enumerate(kernel.buffers, table.ADDRESSES)
         }
         first_key, cursor = self._cell(table.KEY, tensor), f.variable(start)
+        # The end of the last group that failed. Its blocks all take the general form.
+        resume = f.variable(start)
         top = f.label()
         at = cursor.get()
         block, left = f.binary("udiv", at, kernel.block), f.binary("sub", stop, at)
@@ -195,14 +197,14 @@ class _Driver:
         general, advanced = f.fresh("L"), f.fresh("L")
         group = _group(kernel, self.whole[0])
         f.unless(f.binary("icmp sge", left, group), general)
+        f.unless(f.binary("icmp sge", at, resume.get()), general)
         for program in self.whole:
-            otherwise = f.fresh("L")
-            Blocks(self.context, program, pointers, group // kernel.block, key, left).emit(
-                otherwise
-            )
+            count, otherwise = group // kernel.block, f.fresh("L")
+            Blocks(self.context, program, pointers, count, key, left).emit(otherwise)
             cursor.set(f.binary("add", at, group))
             f.jump(advanced)
             f.place(otherwise)
+        resume.set(f.binary("add", at, group))
         f.jump(general)
 
         f.place(general)
