@@ -45,6 +45,19 @@ def test_runs_of_chunks_step_every_element_once(monkeypatch, threads):
     assert optimizer.last_step.grad_norm == pytest.approx(sizes.sum() ** 0.5)
 
 
+def test_a_norm_reads_every_element_of_whole_chunks_once(rng):
+    """It takes their blocks out of order, so no two blocks here are alike."""
+    size = 2 * 65_536 + 777
+    grad = np.repeat(rng.uniform(0, 1, size // 256 + 1), 256)[:size].astype("f")
+    optimizer = ss.SGD(nonfinite="skip")
+    optimizer.step(np.zeros(size, "f"), grad)
+    assert optimizer.last_step.grad_norm == pytest.approx(np.linalg.norm(np.float64(grad)), 1e-6)
+    bad = rng.choice(size, 300, replace=False)
+    grad[bad] = np.nan
+    optimizer.step(np.zeros(size, "f"), grad)
+    assert optimizer.last_step.nonfinite == len(bad)
+
+
 def test_a_step_restores_subnormals():
     trained()
     assert np.float32(1e-40) * np.float32(1) > 0

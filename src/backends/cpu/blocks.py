@@ -16,11 +16,10 @@ from . import storage
 from .elements import Place, as_kept, iteration, kept_type
 from .ir import TYPES, Function, Value, Variable, constant, i64
 from .schedule import Loop, Schedule
+from .walk import Walk
 
 #: Totals are summed in this many lanes on every CPU, so that all add in the same order.
 TOTAL_LANES = 16
-#: Memory is fetched this many elements ahead, or seven eighths of a longer group.
-PREFETCH = 448
 #: Elements per iteration: an even number of registers.
 WIDTH = 32
 _LINE = 64
@@ -35,6 +34,7 @@ class Context:
     kernel: Kernel
     #: Elements that are computed at a time.
     lanes: int
+    walk: Walk
     uniforms: dict[Node, Value] = field(default_factory=dict)
     tables: dict[Node, Value] = field(default_factory=dict)
     totals: list[Variable] = field(default_factory=list)
@@ -227,9 +227,9 @@ class Blocks:
                 add(self.sums[number][offset % TOTAL_LANES // self.context.lanes], node)
 
         first = f.binary("mul", block, self.kernel.block)
-        ahead = max(PREFETCH, self.count * self.kernel.block * 7 // 8)
         with f.loop(self.kernel.block, self.width) as lane:
             index = f.binary("add", first, lane)
+            ahead = f.binary("add", index, self.context.walk.ahead)
             for name, offset in lines:
-                f.prefetch(self.place.element(name, f.binary("add", index, ahead)), offset)
+                f.prefetch(self.place.element(name, ahead), offset)
             iteration(self.place, loop, index, lane, self.width, outcomes, gather)

@@ -13,9 +13,10 @@ from ...core.errors import Unavailable
 from ...core.kernel import Batch, Kernel, Launcher, Totals
 from ..fusion.host import Host
 from ..fusion.table import END_CHUNK, SIZE, pack_scalars, tensor_packer
-from .source import CHUNK, source
+from .source import source
 from .target import Target, host_target
 from .threads import share
+from .walk import CHUNK
 
 #: Less work than this does not repay waking another thread.
 _ELEMENTS_PER_THREAD = 1 << 17

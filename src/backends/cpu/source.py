@@ -13,17 +13,12 @@ from ..fusion.trace import Form, Program, Source, needed_for, trace
 from . import storage
 from .blocks import TOTAL_LANES, Blocks, Context
 from .ir import TYPES, Function, Value, constant, i64
-from .schedule import Schedule
 from .target import Target
+from .walk import CHUNK, walk_for
 
-#: The least that a thread takes at a time. Each chunk has its own totals, so sums do not depend on
-#: the number of threads.
-CHUNK = 1 << 16
-#: The most chunks that it takes. Threads that alternate between neighbouring chunks are slower:
+#: The most chunks that a thread takes. Threads that alternate between neighbouring ones are slower:
 #: each has to start its streams anew, and prefetches lines that the other is writing.
 RUN = 32
-#: The usual length of a group of blocks that go through their loops together.
-GROUP = 512
 #: The bits of x86's MXCSR that treat subnormal results and operands as zero. Without them,
 #: moments that have decayed that far slow a step several times over on some CPUs.
 _FLUSH = 0x8040
@@ -40,7 +35,8 @@ def source(kernel: Kernel, target: Target) -> Source:
     general, finite, zero_free = (trace(kernel, graph, form) for form in Form)
     whole = [zero_free, finite] if zero_free.nonzero and zero_free.positive else [finite]
     f = Function(avx2=target.register == 8)
-    driver = _Driver(Context(f, kernel, max(target.register, 8)), general, whole)
+    context = Context(f, kernel, max(target.register, 8), walk_for(kernel, finite))
+    driver = _Driver(context, general, whole)
     driver.emit(len(graph.scalars), flush=kernel.flush and target.is_x86)
     lines = [
         f"; {kernel.name!r}",
@@ -53,17 +49,6 @@ def source(kernel: Kernel, target: Target) -> Source:
         f'attributes #0 = {{ nounwind "prefer-vector-width"="{32 * target.register}" }}',
     ]
     return Source("\n".join(lines) + "\n", list(graph.scalars.values()))
-
-
-def _group(kernel: Kernel, program: Program) -> int:
-    """Elements that a form for whole blocks takes at a time.
-
-    More of them share the cost of the arithmetic on blocks, but crowd the first-level cache. That
-    pays only for short blocks in a program whose time goes on arithmetic, not on memory.
-    """
-    if not kernel.blockwise:
-        return kernel.block
-    return 2 * GROUP if kernel.block < 256 and len(Schedule(program, kernel).loops) > 2 else GROUP
 
 
 class _Driver:
@@ -178,16 +163,20 @@ class _Driver:
                 f.store(f.at(pointer, TYPES[node.dtype], position), values[node])
 
     def _chunk(self, tensor: Value, start: Value, stop: Value) -> None:
-        f, kernel = self.f, self.kernel
+        f, kernel, walk = self.f, self.kernel, self.context.walk
         bases = {
             name: self._cell(row, tensor, "ptr")
             for row, name in enumerate(kernel.buffers, table.ADDRESSES)
         }
-        first_key, cursor = self._cell(table.KEY, tensor), f.variable(start)
+        first_key, cursor = self._cell(table.KEY, tensor), f.variable(i64(0))
         # The end of the last group that failed. Its blocks all take the general form.
-        resume = f.variable(start)
+        resume, length = f.variable(i64(0)), f.binary("sub", stop, start)
         top = f.label()
-        at = cursor.get()
+        done = cursor.get()
+        at, after = (
+            f.binary("add", start, walk.offset(f, done, length)),
+            f.binary("add", done, walk.group),
+        )
         block, left = f.binary("udiv", at, kernel.block), f.binary("sub", stop, at)
         key = f.binary("add", first_key, block)
         pointers = {
@@ -195,24 +184,23 @@ class _Driver:
             for name, buffer in kernel.buffers.items()
         }
         general, advanced = f.fresh("L"), f.fresh("L")
-        group = _group(kernel, self.whole[0])
-        f.unless(f.binary("icmp sge", left, group), general)
-        f.unless(f.binary("icmp sge", at, resume.get()), general)
+        f.unless(f.binary("icmp sge", left, walk.group), general)
+        f.unless(f.binary("icmp sge", done, resume.get()), general)
         for program in self.whole:
-            count, otherwise = group // kernel.block, f.fresh("L")
+            count, otherwise = walk.group // kernel.block, f.fresh("L")
             Blocks(self.context, program, pointers, count, key, left).emit(otherwise)
-            cursor.set(f.binary("add", at, group))
+            cursor.set(after)
             f.jump(advanced)
             f.place(otherwise)
-        resume.set(f.binary("add", at, group))
+        resume.set(after)
         f.jump(general)
 
         f.place(general)
         self._general_block(pointers, key, f.intrinsic("smin", left, i64(kernel.block)))
-        cursor.set(f.binary("add", at, kernel.block))
+        cursor.set(f.binary("add", done, kernel.block))
         f.jump(advanced)
         f.place(advanced)
-        f.unless(f.binary("icmp sge", cursor.get(), stop), top)
+        f.unless(f.binary("icmp sge", cursor.get(), length), top)
 
     def _general_block(self, pointers: dict[str, Value], key: Value, length: Value) -> None:
         f, kernel, copies, sizes = self.f, self.kernel, {}, {}
