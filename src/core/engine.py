@@ -141,8 +141,7 @@ class Engine:
         return totals or result
 
     def _count(self, plan: Plan, work: Work, live: Scalar) -> None:
-        everyone = len(plan.sites) == len(work.records)
-        held = work.records if everyone else list(map(work.records.__getitem__, plan.sites))
+        held = list(map(work.records.__getitem__, plan.sites))
         counts = list(map(_STEP, held))
         after = {count: advanced(count, live) for count in set(counts)}
         for record, count in zip(held, counts):

@@ -1,8 +1,8 @@
 """A kernel's LLVM module: the loop over tensors, around the loops over blocks.
 
 Every thread calls the one function, and takes runs of chunks from a shared counter.
-Whole blocks try the program's forms in turn, the one that assumes most first. A partial block, or
-one that turns out to hold a non-finite value, is copied aside and run through the general form.
+Whole blocks try the program's forms in turn, the one that assumes most first. A group that is
+partial, or holds a non-finite value, is copied aside block by block for the general form.
 """
 
 from ...core.kernel import Kernel
@@ -173,10 +173,8 @@ class _Driver:
         resume, length = f.variable(i64(0)), f.binary("sub", stop, start)
         top = f.label()
         done = cursor.get()
-        at, after = (
-            f.binary("add", start, walk.offset(f, done, length)),
-            f.binary("add", done, walk.group),
-        )
+        at = f.binary("add", start, walk.offset(f, done, length))
+        after = f.binary("add", done, walk.group)
         block, left = f.binary("udiv", at, kernel.block), f.binary("sub", stop, at)
         key = f.binary("add", first_key, block)
         pointers = {
