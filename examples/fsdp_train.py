@@ -46,4 +46,5 @@ if dist.get_rank() == 0:
     print(
         f"step {optimizer.step_count}: loss {loss.item():.4f}, {optimizer.memory_usage()} bytes here"
     )
+dist.barrier()  # Exiting while a backend thread still holds the last exchange can abort.
 dist.destroy_process_group()
