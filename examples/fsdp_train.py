@@ -46,5 +46,8 @@ if dist.get_rank() == 0:
     print(
         f"step {optimizer.step_count}: loss {loss.item():.4f}, {optimizer.memory_usage()} bytes here"
     )
-dist.barrier()  # Exiting while a backend thread still holds the last exchange can abort.
+dist.barrier()
 dist.destroy_process_group()
+# With gloo, a process now and then aborts while Python shuts down, so leave before that.
+sys.stdout.flush()
+os._exit(0)
