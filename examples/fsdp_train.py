@@ -48,6 +48,6 @@ if dist.get_rank() == 0:
     )
 dist.barrier()
 dist.destroy_process_group()
-# With gloo, a process now and then aborts while Python shuts down, so leave before that.
+# gloo's threads can abort a process while Python shuts down (pytorch#190489), so leave before that.
 sys.stdout.flush()
 os._exit(0)

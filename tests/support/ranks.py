@@ -212,4 +212,5 @@ if __name__ == "__main__":
         globals()[name]()
     dist.barrier()
     dist.destroy_process_group()
-    print("finished")
+    print("finished", flush=True)
+    os._exit(0)  # As examples/fsdp_train.py does, and for its reason.
