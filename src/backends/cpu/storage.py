@@ -84,5 +84,10 @@ def narrowed(
         x = f.intrinsic(f"{'s' if signed else 'u'}{op}", x, constant(limit, "i8", x.width))
     if BITS[element] == 8:
         return x
+    if f.avx2 and x.width == 32:  # One multiply-add joins each pair of codes.
+        weights = f.cast("bitcast", constant(0x1001, "i16", 16), "i8", 32)
+        codes = f.binary("and", x, 0x0F) if signed else x
+        pairs = f.call("llvm.x86.avx2.pmadd.ub.sw", [codes, weights], "i16", 16)
+        return f.call("llvm.x86.sse2.packuswb.128", f.split(pairs, 8), "i8", 16)
     pairs = f.binary("and", f.cast("bitcast", x, "i16", x.width // 2), 0x0F0F)
     return f.cast("trunc", f.binary("or", pairs, f.binary("lshr", pairs, 4)), "i8")
