@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import os
 import re
 
 from slimstep.backends.cpu.storage import BITS
@@ -12,6 +13,7 @@ from slimstep.core.formats import DENSE
 from slimstep.core.rules import ADAMW, RULES, SGD
 
 ARCHITECTURES = ("sm_75", "sm_80", "sm_90")
+os.environ["CUDA_CACHE_DISABLE"] = "1"  # A cached kernel comes without its report.
 
 
 def traffic(kernel):

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 os.environ.setdefault("XLA_FLAGS", "--xla_force_host_platform_device_count=3")
+os.environ["CUDA_CACHE_DISABLE"] = "1"  # A cached kernel comes without its report of spills.
 
 import numpy as np
 import pytest

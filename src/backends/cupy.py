@@ -33,8 +33,19 @@ def _copy_to(array: Any, device: DeviceId) -> Array:
     """From the host, or from another GPU: directly, where the two have peer access."""
     if device.kind != "cuda":
         raise ValueError(f"cupy has no device {device}")
-    with _cupy().cuda.Device(device.number):
-        return array.copy() if is_cupy_array(array) else _cupy().array(array, blocking=True)
+    cuda = _cupy().cuda
+    if not is_cupy_array(array):
+        with cuda.Device(device.number):
+            return _cupy().array(array, blocking=True)
+    # The copy is queued on the target's stream, so each stream is made to wait for the other.
+    with array.device:
+        array = array if array.flags.c_contiguous else array.copy()
+        ready = cuda.get_current_stream().record()
+        with cuda.Device(device.number):
+            cuda.get_current_stream().wait_event(ready)
+            copy, copied = array.copy(), cuda.get_current_stream().record()
+        cuda.get_current_stream().wait_event(copied)
+    return copy
 
 
 def _layout(array: Array) -> Layout:

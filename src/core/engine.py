@@ -11,7 +11,7 @@ from .errors import NonFiniteError, warn
 from .execute import overall, run
 from .kernel import Batch, Totals
 from .plan import Launch, Plan, signature
-from .report import Pending, StepReport, advanced, as_live
+from .report import Pending, StepReport, advanced, as_live, usable_on
 from .rule import Rule
 from .site import entered
 from .sparse_step import step_sparse
@@ -42,10 +42,10 @@ class Engine:
         """Let go of the arrays of the last step."""
         self._plan = self._signature = None
 
-    def step(self, work: Work, unscale: Scalar | None = None) -> StepReport:
-        """Update parameters and records, with gradients times `unscale` if there is one."""
+    def step(self, work: Work, scale: Scalar | None = None) -> StepReport:
+        """Update parameters and records, with gradients divided by `scale` if there is one."""
         policy = work.policy
-        scaled = unscale is not None or policy.max_grad_norm is not None
+        scaled = scale is not None or policy.max_grad_norm is not None
         self._warn_of_earlier_steps()
         plan = self._plan_for(work, scaled)
         launchers = [launch.site.launcher(step_kernel(launch.spec)) for launch in plan.launches]
@@ -60,11 +60,13 @@ class Engine:
             and not (self.rule.norms or self.rule.matrix)
             and not any(launch.sparse for launch in plan.launches)
         )
-        factor: Scalar = 1.0 if unscale is None else unscale if unattended else float(unscale)
+        if scale is not None and not (unattended and plan.used_sites[0].holds(scale)):
+            scale = float(scale)
         live: Scalar = True
         norm, counts, found = None, [], None
 
         with entered(plan.used_sites):
+            factor: Scalar = 1.0 if scale is None else 1 / scale
             grads, addresses = plan.gradients(work)
             if scaled or policy.nonfinite != "mask":
                 # Clipping brings any finite gradient into range; without it, squares must be finite.
@@ -79,7 +81,7 @@ class Engine:
                 if policy.max_grad_norm is not None:
                     factor = factor * clip_factor(norm, policy.max_grad_norm)
             if found and live is False:
-                _refuse(found, policy.nonfinite, expected=unscale is not None)
+                _refuse(found, policy.nonfinite, expected=scale is not None)
                 return StepReport(backend, fused, norm, False, counts)
 
             if not plan.prepared:
@@ -96,7 +98,7 @@ class Engine:
                     masked.append(self._launch(launch, batch, work))
             self._count(plan, work, live)
 
-        if found and unattended and unscale is None and policy.nonfinite == "mask":
+        if found and unattended and scale is None and policy.nonfinite == "mask":
             assert plan.used_sites[0].watch
             self._watched.append((plan.used_sites[0].watch(found.nonfinite), _SKIPPED))
         counts += self._report_masked(plan, work, masked)
@@ -115,6 +117,7 @@ class Engine:
                             self.rule, settings, launch.site.ops(), launch.site.device
                         )
             self._plan, self._signature = plan, current
+            self.step_count = usable_on(plan.used_sites, self.step_count)
         return self._plan
 
     def _launch(self, launch: Launch, batch: Batch, work: Work) -> Totals | list[float]:

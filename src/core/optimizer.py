@@ -147,7 +147,7 @@ class Optimizer:
             [Storage(self.state, self.min_size)],
             Policy.of(self),
         )
-        self.last_step = self._engine.step(work, None if scaler is None else 1 / scaler._scale)
+        self.last_step = self._engine.step(work, None if scaler is None else scaler._scale)
         self._unconfirmed = set()
         if scaler is not None:
             scaler._update(self.last_step._live)

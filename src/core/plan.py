@@ -12,6 +12,7 @@ from .arrays import ITEM_BYTES, Array, dtype_name, size_of
 from .formats import Sparse
 from .indexing import dense
 from .norms import real_dtype
+from .report import usable_on
 from .rounding import noise_key
 from .rule import Rule
 from .site import Site, chosen_backend, float_dtype, site_of
@@ -188,7 +189,8 @@ class Plan:
         """The gradients as the kernels are to read them, and their addresses by launch."""
         grads = list(work.grads)
         for index in self._assembled:
-            grads[index] = self._assemble(work, index)
+            with self.sites[index].entered():
+                grads[index] = self._assemble(work, index)
         addresses: list[list[int] | None] = []
         for launch in self.launches:
             site, memory = launch.site, launch.site.backend.memory
@@ -234,6 +236,7 @@ class Plan:
             states = work.settings[work.groups[index]].variant.states
             if record:
                 fresh = records.converted(site, record, format, states)
+                fresh["step"] = usable_on(self.used_sites, fresh["step"])
                 for name, array in records.arrays_of(fresh).items():
                     fresh[name] = array if site.direct(array, written=True) else site.copy(array)
             else:

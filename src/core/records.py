@@ -15,7 +15,7 @@ from .formats import Encoding, Sparse
 from .indexing import Entries, index_dtype, overlay, true_indices
 from .kernel import Buffer, Kernel
 from .ops import Ops
-from .site import Site, entered, site_of
+from .site import Site, site_of
 
 Record: TypeAlias = dict[str, Any]
 #: Gives each state's values for row-major elements [start, stop).
@@ -169,8 +169,16 @@ def converted(site: Site, record: Record, format: str | Sparse, states: str) -> 
     if (record["format"], record["states"]) == (format_name(format), states):
         return header | {name: site.adopt(array) for name, array in arrays_of(record).items()}
     origin = site_of_record(record) or site
-    with entered([site, origin]):
-        source = functools.partial(read, origin, record)
+
+    def source(start: int, stop: int) -> dict[str, Array]:
+        with origin.entered():
+            values = read(origin, record, start, stop)
+            if format == "fp64":
+                return values
+            xp = origin.xp  # They are narrowed here, as `site` may have no float64.
+            return {name: xp.astype(x, xp.float32, copy=False) for name, x in values.items()}
+
+    with site.entered():
         arrays = build(site, format, states, size_of_record(record), source)
     return header | {"format": format_name(format), "states": states} | arrays
 

@@ -1,9 +1,11 @@
 """What a step did, and counts that a device has yet to settle."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from .arrays import Array, Scalar
 from .ops import SCALARS
+from .site import Site
 
 
 class Pending:
@@ -17,6 +19,12 @@ class Pending:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return int, (int(self),)
+
+
+def usable_on(sites: Sequence[Site], count: int | Pending) -> int | Pending:
+    """The count for steps on these sites. It stays pending only if there is one, and it is there."""
+    stays = isinstance(count, Pending) and [site.holds(count.array) for site in sites] == [True]
+    return count if stays else int(count)
 
 
 def advanced(count: int | Pending, live: Scalar) -> int | Pending:

@@ -5,8 +5,9 @@ from typing import Any
 
 from .arrays import Array, Scalar
 from .gradients import scale_gradient
-from .ops import SCALARS
+from .ops import SCALARS, is_number
 from .rule import as_float
+from .site import entered, site_of
 from .tree import Tree
 from .validation import is_count
 
@@ -42,7 +43,9 @@ class LossScaler:
         return float(self._scale)
 
     def scale_loss(self, loss: Array) -> Array:
-        return loss * self._scale
+        if is_number(self._scale) or not (site := site_of(self._scale)).holds(loss):
+            return loss * self.scale
+        return site.xp.astype(loss * self._scale, loss.dtype, copy=False)
 
     def unscale(self, grads: Tree) -> Tree:
         """Divide gradients by the scale, for a step that is not given the scaler."""
@@ -54,6 +57,13 @@ class LossScaler:
 
     def _update(self, live: Scalar) -> None:
         """`live` may be a 0-d array, and then the scale stays on its device."""
+        sites = [] if is_number(live) else [site_of(live)]
+        if not any(site.holds(self._scale) for site in sites):
+            self._scale, self._streak = self.scale, int(self._streak)
+        with entered(sites):
+            self._advance(live)
+
+    def _advance(self, live: Scalar) -> None:
         streak = (self._streak + 1) * live
         grows = streak >= self.growth_interval
         good = self._scale * (1 + (self.growth_factor - 1) * SCALARS.where(grows, live, 0.0))

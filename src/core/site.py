@@ -110,7 +110,8 @@ class Site:
 
     def zeros(self, shape: int | tuple[int, ...], dtype: str) -> Array:
         shape = (shape,) if isinstance(shape, int) else shape
-        return self.xp.zeros(shape, dtype=getattr(self.xp, dtype), device=self.device)
+        with self.entered():  # CuPy goes by the current device, whatever it is told.
+            return self.xp.zeros(shape, dtype=getattr(self.xp, dtype), device=self.device)
 
     def copy(self, array: Array) -> Array:
         with self.entered():

@@ -1,5 +1,6 @@
 """The calls into CuPy that only a GPU can run. The arrays' device is current when they are made."""
 
+import collections
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,9 @@ from ...core.errors import Unavailable
 from ...core.kernel import Kernel, Launcher
 from . import launch
 from .source import NAME, THREADS
+
+#: Pinned buffers that a copy may yet write to, with its event. CuPy would reuse one that is dropped.
+_in_flight: collections.deque[tuple[Any, Any]] = collections.deque()
 
 
 def _compile(text: str) -> launch.Start:
@@ -51,4 +55,7 @@ def watch(scalar: Array) -> Callable[[], float | None]:
     with scalar.device:
         copy = scalar.get(out=cupyx.empty_pinned((), scalar.dtype), blocking=False)
         copied = cupy.cuda.get_current_stream().record()
+    while _in_flight and _in_flight[0][1].done:
+        _in_flight.popleft()
+    _in_flight.append((copy, copied))
     return lambda: float(copy) if copied.done else None

@@ -19,7 +19,7 @@ def _checked(result: tuple[Any, ...]) -> Any:
 
 class Binary(NamedTuple):
     cubin: bytes
-    #: The assembler's report of registers and spills.
+    #: The assembler's report of registers and spills. It is empty if the driver's cache had the code.
     log: str
 
 
@@ -34,13 +34,13 @@ def compile_cubin(text: str, architecture: str) -> Binary:
     try:
         options = [f"--gpu-architecture={architecture}".encode(), b"--ptxas-options=-v"]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-        log = b" " * _checked(nvrtc.nvrtcGetProgramLogSize(program))
+        log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
         _checked(nvrtc.nvrtcGetProgramLog(program, log))
         if status.value != 0:
             raise Unavailable(f"NVRTC could not compile it: {log.decode().strip(chr(0))}")
-        cubin = b" " * _checked(nvrtc.nvrtcGetCUBINSize(program))
+        cubin = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
         _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
-        return Binary(cubin, log.decode().strip("\0"))
+        return Binary(bytes(cubin), log.decode().strip("\0"))
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 

@@ -58,6 +58,7 @@ def launcher(kernel: Kernel, id: DeviceId) -> Launcher:
 
 
 def watch(scalar: Array) -> Callable[[], float | None]:
-    copy = torch.empty((), dtype=scalar.dtype, pin_memory=True).copy_(scalar, non_blocking=True)
+    copy = torch.empty((), dtype=scalar.dtype, device="cpu", pin_memory=True)
+    copy.copy_(scalar, non_blocking=True)
     copied = torch.cuda.current_stream(scalar.device).record_event()
     return lambda: float(copy) if copied.query() else None
