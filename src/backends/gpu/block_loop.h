@@ -112,12 +112,12 @@ FUNCTION int block_min(const LOCAL int* x) {
 #define CELL(row) table[(row) * tensors + tensor]
 FUNCTION i64 chunks_of(i64 size) { return (size + CHUNK - 1) / CHUNK; }
 
-// Elements [first, stop) of a chunk. The `wide` form is for whole, aligned blocks, and has no masks.
+// A chunk of `stop` elements. The `wide` form is for whole, aligned blocks, and has no masks.
 template <bool wide> FUNCTION void run_blocks(
     $parameters,
-    int first, int stop, unsigned key, int lane, const GLOBAL real* scalars, LOCAL real* totals) {
+    int stop, unsigned key, int lane, const GLOBAL real* scalars, LOCAL real* totals) {
 $uniforms
-  _Pragma("unroll 1") for (; first < stop; first += BLOCK) {
+  _Pragma("unroll 1") for (int first = 0; first < stop; first += BLOCK) {
     const int block = first / BLOCK;
     const int count = wide ? BLOCK : smaller(stop - first, BLOCK);
     const Place at = {first + lane * 4, count - lane * 4, wide};
@@ -135,10 +135,12 @@ FUNCTION void run_chunk(
   const unsigned key = unsigned(CELL($key_row) + piece * (CHUNK / BLOCK));
   real totals[$total_count + 1] = {};
   if (scalars[$scalar_count] != 0) {  // Zero cancels the call.
-    const bool aligned = $aligned;
-    const int middle = aligned ? stop / BLOCK * BLOCK : 0;
-    run_blocks<true>($chunk_starts, 0, middle, key, lane, scalars, totals);
-    run_blocks<false>($chunk_starts, middle, stop, key, lane, scalars, totals);
+    // A chunk takes one form or the other. One after the other, they would need more registers.
+    if (stop % BLOCK == 0 && $aligned) {
+      run_blocks<true>($chunk_starts, stop, key, lane, scalars, totals);
+    } else {
+      run_blocks<false>($chunk_starts, stop, key, lane, scalars, totals);
+    }
   }
   const i64 chunk = CELL($end_row) - chunks_of(size) + piece;
   _Pragma("unroll") for (int n = 0; n != $total_count; ++n) {

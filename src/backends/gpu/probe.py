@@ -15,7 +15,7 @@ from ...core.ops import Ops
 from ..host import reinterpret
 from .source import CHUNK
 
-#: Each tensor's size and its offset in a larger array: two chunks and a tail; a misaligned sliver.
+#: Each tensor's size and its offset in a larger array: a whole chunk and a tail; a misaligned sliver.
 _TENSORS = ((CHUNK + 261, 8), (71, 9))
 _GUARD = 77
 #: One unit in the last place is allowed, as a rounding may fall either way.
