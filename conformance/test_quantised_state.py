@@ -12,13 +12,55 @@ CODED = ("int8", "int4")
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_quiet_elements_move_beside_a_loud_one(subject, format):
-    grad = np.r_[1.0, np.full(255, 1e-6)]
-    optimizer, param = subject.optimizer(state=format, weight_decay=0.0), subject.put(np.zeros(256))
+    """They are beyond int4's range of 2¹⁶, whose foot then stands in for their √v.
+
+    Their momentum is then less than one code, and right only on average.
+    """
+    grad, usual = np.r_[1.0, np.full(127, 1e-6)], 1e-6 * 2**16 if format == "int4" else 1
+    optimizer, param = subject.optimizer(state=format, weight_decay=0.0), subject.put(np.zeros(128))
     for _ in range(10):
         before = subject.get(param)
         param = optimizer.step(param, subject.put(grad))
-        assert np.max(before - subject.get(param)) < 1.5e-3
-    assert np.all(subject.get(param) < -2e-3)
+        steps = (before - subject.get(param)) / optimizer.lr
+        assert steps.min() > 0 and steps[1:].mean() > 0.5 * usual and steps.max() < 1.5
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("format", CODED)
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (ss.AdamW, {"betas": (0.95, 0.5)}),
+        (ss.AdamW, {"betas": (0.95, 0.5), "amsgrad": True}),
+        (ss.AdEMAMix, {"betas": (0.9, 0.5, 0.99)}),
+    ],
+)
+def test_momentum_does_not_grow_without_a_gradient(subject, format, kind, options, rng):
+    """These moments outlast √v, which soon has to be raised at every step. They must not be."""
+    grads = rng.uniform(0.5, 2, (150, 256))
+    grads[10:, ::2] = 0
+    (exact, wanted), (coded, got) = (
+        subject.train(np.zeros(256), grads, kind=kind, state=state, **options)
+        for state in ("fp32", format)
+    )
+    assert np.abs(got).max() < 2 * np.abs(wanted).max()
+    for name in {"m", "slow"} & exact.moments().keys():
+        sizes = [np.abs(subject.get(x.moments()[name])[::2]).mean() for x in (coded, exact)]
+        assert sizes[0] < 2 * sizes[1]
+
+
+@pytest.mark.parametrize("format", CODED)
+@pytest.mark.parametrize("kind", [ss.AdamW, ss.RMSprop])
+def test_a_gradient_whose_square_underflows_leaves_its_block_alone(subject, format, kind, rng):
+    """Its average survives beside a v of zero, and their quotient is huge."""
+    grads = rng.normal(size=(10, 256))
+    grads[:, ::16] = 1e-21
+    options = {"centered": True, "alpha": 0.9} if kind is ss.RMSprop else {}
+    wanted, got = (
+        subject.train(np.zeros(256), grads, kind=kind, state=state, **options)[1]
+        for state in ("fp32", format)
+    )
+    assert relative_error(got, wanted) < {"int8": 0.02, "int4": 0.25}[format]
 
 
 @pytest.mark.parametrize("format", CODED)

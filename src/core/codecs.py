@@ -108,8 +108,12 @@ class Linear(Codec):
         return (1 << (self.width - 1)) - 1
 
     def encode(self, ops: Ops, x: Array, dither: Dither | None) -> Parts:
+        return self.encode_within(ops, x, x, dither)
+
+    def encode_within(self, ops: Ops, x: Array, bound: Array, dither: Dither | None) -> Parts:
+        """With the scale that `bound` would get. Each x lies between zero and its bound."""
         # The margin keeps the peak, with its noise and rounding errors, from rounding past `top`.
-        scale = _block_size(ops, x) * ((1 + 2**-20) / self.top)
+        scale = _block_size(ops, bound) * ((1 + 2**-20) / self.top)
         return {"": round_to_integer(ops, x * (1.0 / scale), dither), "_scale": scale}
 
     def decode(self, ops: Ops, parts: Parts) -> Array:
@@ -132,8 +136,8 @@ class Lopsided(Linear):
     def top(self) -> int:
         return (1 << self.width) - 1
 
-    def encode(self, ops: Ops, x: Array, dither: Dither | None) -> Parts:
-        top, bits = self.top, ops.bits(x)
+    def encode_within(self, ops: Ops, x: Array, bound: Array, dither: Dither | None) -> Parts:
+        top, bits = self.top, ops.bits(bound)
         # Dividing first keeps the sum finite. The margin is `Linear`'s.
         above, below = (
             _block_peak(ops, b) * ((1 + 2**-20) / top) for b in (bits, bits ^ ~_INT_MAX)
@@ -231,17 +235,43 @@ class Logarithmic(Codec):
         """
         return ops.convert(step, "float32") * (math.log(2) / 2 / _OCTAVE)
 
-    def encode(self, ops: Ops, x: Array, dither: Dither | None) -> Parts:
+    def fitted(self, ops: Ops, x: Array) -> tuple[Array, Array, Array, Parts]:
+        """For each block: whether any value is raised, and then the results of `fit`."""
         bits = ops.bits(x)
         high, least = ops.block_max(bits), ops.block_least_positive(bits)
         low = ops.maximum(ops.maximum(least, high - self.octaves * _OCTAVE), _LEAST_ROOT)
         if self.offset is not None:
             matters = ops.bits(ops.minimum(ops.from_bits(high), self.offset))
             low = ops.maximum(low, matters - 7 * _OCTAVE)
-        first, step, parts = self.fit(ops, low, ops.convert(high - low, "float32"))
+        return least < low, *self.fit(ops, low, ops.convert(high - low, "float32"))
+
+    def ratio(self, ops: Ops, average: Array, x: Array) -> Array:
+        """average / (x + offset). With no offset it is zero where x is.
+
+        A tiny gradient has a square that underflows, but an average that does not. Their quotient
+        would set the scale for its whole block.
+        """
+        if self.offset is None:
+            return average / ops.where(x > 0.0, x, math.inf)
+        return average / (x + self.offset)
+
+    def rescaled(self, ops: Ops, ratio: Array, x: Array) -> Array:
+        """A ratio to x + offset, made one to what that becomes if x is raised.
+
+        Its numerator would otherwise be raised too, at every step, and could grow without end.
+        """
+        raised, first, _, _ = self.fitted(ops, x)
+        foot = ops.from_bits(first)
+        old, new = ops.minimum(x, foot), foot
+        if self.offset is not None:
+            old, new = old + self.offset, new + self.offset
+        return ops.where(raised, ratio * (old * (1.0 / new)), ratio)
+
+    def encode(self, ops: Ops, x: Array, dither: Dither | None) -> Parts:
+        bits, (raised, first, step, parts) = ops.bits(x), self.fitted(ops, x)
         steps = ops.convert(bits - first, "float32") * _per_step(ops, step)
         code = round_to_integer(ops, steps, dither, 1.0, self.curvature(ops, step))
-        code = ops.where(least < low, ops.maximum(code, ops.minimum(bits, 1)), code)
+        code = ops.where(raised, ops.maximum(code, ops.minimum(bits, 1)), code)
         return {"": ops.clip(code, 0, self.top), **parts}
 
     def decode(self, ops: Ops, parts: Parts) -> Array:

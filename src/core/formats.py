@@ -25,8 +25,6 @@ from .ops import Ops
 from .rounding import Dither
 
 KINDS = ("average", "magnitude", "sum")
-#: The least that is added to a root before an average is divided by it.
-LEAST_OFFSET = 2.0**-90
 
 
 @dataclass(frozen=True)
@@ -190,7 +188,7 @@ class Encoding:
         ops: Ops,
         values: Mapping[str, Array],
         dithers: Sequence[Dither] | None = None,
-        offset: Scalar = LEAST_OFFSET,
+        offset: Scalar = None,
     ) -> dict[str, Array]:
         """Encode finite values, with a stream of dither for each or else to nearest.
 
@@ -199,15 +197,20 @@ class Encoding:
         """
         coded = {name: ops.where(ops.valid, values[name], 0.0) for name in self.states}
         coded |= {name: ops.sqrt(x) for name, x in coded.items() if self.is_root(name)}
+        codecs = {name: self.codec(name) for name in coded}
+        codecs |= {name: cast(Logarithmic, codecs[name]).beside(offset) for name in self.offsets}
         stored: dict[str, Array] = {}
         for index, (name, x) in enumerate(coded.items()):
-            codec, dither = self.codec(name), dithers[index] if dithers else None
-            if name in self.offsets:
-                codec = cast(Logarithmic, codec).beside(offset)
+            codec, dither = codecs[name], dithers[index] if dithers else None
             if unit := self._unit(name):
-                x = x / (coded[unit] + (offset if self.offsets else LEAST_OFFSET))
-            parts = codec.encode(ops, x, dither)
+                roots = cast(Logarithmic, codecs[unit])
+                ratio = roots.ratio(ops, x, coded[unit])
+                x = roots.rescaled(ops, ratio, coded[unit])
+                parts = cast(Linear, codec).encode_within(ops, x, ratio, dither)
+            else:
+                parts = codec.encode(ops, x, dither)
             stored.update({name + suffix: part for suffix, part in parts.items()})
             if unit in self.offsets:
-                stored[self.offsets[unit]] = ops.zeros_like(parts["_scale"]) + offset
+                zeros = ops.zeros_like(parts["_scale"])
+                stored[self.offsets[unit]] = zeros if offset is None else zeros + offset
         return stored

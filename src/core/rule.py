@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from .arrays import Array, Namespace, Scalar
-from .formats import LEAST_OFFSET, State, describe_states
+from .formats import State, describe_states
 from .ops import Ops
 from .rounding import MAX_STREAMS
 
@@ -149,5 +149,5 @@ def hyper_view(ops: Ops, rule: Rule, variant: Variant, scalars: Mapping[str, Sca
         elif isinstance(default, tuple):
             setattr(h, name, tuple(scalars[f"{name}.{index}"] for index in range(len(default))))
     offset = rule.offset(ops, h) if rule.offset else 0.0
-    h.offset = ops.where(offset > LEAST_OFFSET, ops.minimum(offset, 2.0**64), LEAST_OFFSET)
+    h.offset = ops.where(offset > 2.0**-90, ops.minimum(offset, 2.0**64), 2.0**-90)
     return h

@@ -80,7 +80,7 @@ def _step(spec: StepSpec, ops: Ops, inputs: Inputs, scalars: Scalars) -> dict[st
     return {
         "param": ops.where(finite, new_param, param),
         "nonfinite": ops.where(ops.valid, ops.where(finite, 0.0, 1.0), 0.0),
-        **encoding.encode(ops, kept, dithers, h.offset),
+        **encoding.encode(ops, kept, dithers, h.offset if rule.offset else None),
     }
 
 

@@ -75,7 +75,8 @@ def adam(
 
 
 def _states(h: Hyper) -> dict[str, State]:
-    return {**MOMENTS, "vmax": State("magnitude")} if h.amsgrad else MOMENTS
+    amsgrad = {"m": State("average", relative_to="vmax"), "vmax": State("magnitude")}
+    return MOMENTS | amsgrad if h.amsgrad else MOMENTS
 
 
 _DEFAULTS = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0, "amsgrad": False}
