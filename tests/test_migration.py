@@ -114,6 +114,20 @@ def test_state_exports_to_torch(name):
     torch.testing.assert_close(step(peer, copies, 9), step(optimizer, params, 9))
 
 
+def test_exported_state_suits_torchs_fused_step_on_channels_last():
+    param = torch.nn.Parameter(torch.zeros(4, 3, 2, 2).to(memory_format=torch.channels_last))
+    param.grad = torch.randn_like(param)
+    optimizer = slim.AdamW([param])
+    optimizer.step()
+    twin, state = copy.deepcopy(param), optimizer.torch_state_dict()
+    twin.grad = param.grad
+    state["param_groups"][0]["fused"] = True
+    peer = torch.optim.AdamW([twin])
+    peer.load_state_dict(state)
+    peer.step(), optimizer.step()
+    torch.testing.assert_close(twin, param)
+
+
 @pytest.mark.parametrize(
     ("kind", "options", "format"),
     [

@@ -211,6 +211,80 @@ def test_resuming_after_freezing_a_layer():
     assert [state["step"] for state in second.state_dict()["state"].values()] == [1, 1, 2, 2]
 
 
+def test_groups_may_come_from_another_optimizer():
+    model = network()
+    groups = slim.AdamW(model.parameters()).param_groups
+    optimizer = slim.Lion(groups)
+    train(model, optimizer, [0])
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert optimizer.state_dict()["param_groups"][0]["rule"] == "lion"
+
+
+def test_loading_keeps_the_names_that_choose_formats():
+    model = network()
+    first = slim.AdamW(nn.Sequential(model).named_parameters())
+    train(model, first, [0])
+    second = slim.AdamW(
+        model.named_parameters(), state=lambda name, _: "int8" if name == "0.weight" else "fp32"
+    )
+    second.load_state_dict(first.state_dict())
+    train(model, second, [1])
+    assert [record["format"] for record in second.state.values()] == ["int8", *["fp32"] * 3]
+
+
+def test_loading_restores_the_step_count_and_a_tensor_lr():
+    params = [nn.Parameter(torch.zeros(3)) for _ in range(2)]
+    first, second = slim.AdamW(params, lr=torch.tensor(0.5)), slim.AdamW(params)
+    for param in params:  # Neither takes part in every step.
+        first.zero_grad()
+        param.grad = torch.ones(3)
+        first.step()
+    second.load_state_dict(first.state_dict())
+    assert second.step_count == 2
+    assert torch.equal(second.param_groups[0]["lr"], torch.tensor(0.5))
+
+
+@pytest.mark.parametrize("load", [False, True])
+def test_state_made_in_inference_mode_can_be_stepped_outside_it(load):
+    def run(mode):
+        model = network()
+        optimizer = slim.AdamW8bit(model.parameters(), backend="portable")
+        backward(model, 0)
+        with mode():
+            optimizer.step()
+            if load:
+                optimizer.load_state_dict(optimizer.state_dict())
+        return train(model, optimizer, [1])
+
+    assert torch.equal(run(torch.inference_mode), run(torch.no_grad))
+
+
+def test_a_wrapper_may_keep_its_own_entries_in_the_state(tmp_path):
+    model = network()
+    first, second = slim.AdamW8bit(model.parameters()), slim.AdamW4bit(model.parameters())
+    train(model, first, [0])
+    size = first.memory_usage()
+    for param in model.parameters():
+        first.state[param].update(lookahead=param.detach() + 1, syncs=3)
+    wanted = [(param.detach() + 1, 3) for param in model.parameters()]
+    assert first.memory_usage() == size
+    second.load_state_dict(first.state_dict())
+    train(model, second, [1])
+    got = [(record["lookahead"], record["syncs"]) for record in second.state.values()]
+    torch.testing.assert_close(got, wanted, rtol=0, atol=0)
+    with pytest.raises(ss.CheckpointError, match="lookahead"):
+        second.save(tmp_path / "state")
+
+
+def test_a_file_of_part_of_the_model_is_refused(tmp_path):
+    model = network()
+    part = slim.AdamW8bit(model[0].parameters())
+    train(model, part, [0])
+    part.save(tmp_path / "state")
+    with pytest.raises(ss.CheckpointError, match=r"another model's.*'2'"):
+        slim.AdamW8bit(model.parameters()).load(tmp_path / "state")
+
+
 def test_a_state_dict_loads_without_slimstep(python, tmp_path):
     model = network()
     optimizer = slim.AdamW([{"params": model.parameters(), "state": lambda *_: "int4"}])
@@ -250,6 +324,7 @@ def test_files_pass_between_torch_and_numpy(tmp_path):
         (lambda d: d["state"][3]["v"].fill_(-1), "negative"),
         (lambda d: d["param_groups"][0].update(version=2), "upgrade"),
         (lambda d: d["param_groups"][0].update(rule="lion"), "lion"),
+        (lambda d: d["param_groups"][0].update(step_count=-1), "step_count"),
         (lambda d: d["param_groups"][0]["params"].pop(), "another model's"),
         (lambda d: d.clear(), "not an optimizer's"),
     ],
@@ -316,6 +391,46 @@ def test_stepping_during_backward_refuses_work_on_spent_gradients(use):
         with pytest.raises(RuntimeError, match="already been applied"):
             use(params, lambda: scaler.unscale_(optimizer))
     assert all(param.grad is None for param in params)
+
+
+def test_a_refused_second_gradient_is_not_applied():
+    param = nn.Parameter(torch.zeros(3))
+    optimizer = slim.SGD([param], lr=1.0)
+    with optimizer.step_in_backward():
+        param.sum().backward()
+        with pytest.raises(RuntimeError, match="gradient accumulation"):
+            param.sum().backward()
+        optimizer.step()
+    assert param.tolist() == [-1] * 3
+
+
+def test_stepping_during_backward_follows_the_groups():
+    params = [nn.Parameter(torch.zeros(())) for _ in range(3)]
+    optimizer = slim.SGD([{"params": [p], "lr": lr} for p, lr in zip(params, (1.0, 2.0, 4.0))])
+    with optimizer.step_in_backward():
+        del optimizer.param_groups[0]
+        sum(params).backward()
+        optimizer.step()
+    assert [param.item() for param in params] == [0, -2, -4]
+
+
+def test_a_frozen_alias_does_not_impose_its_group():
+    param = nn.Parameter(torch.zeros(3))
+    param.grad = torch.ones(3)
+    slim.SGD([{"params": [param.detach()], "lr": 0.0}, {"params": [param]}], lr=1.0).step()
+    assert param.tolist() == [-1] * 3
+
+
+def test_a_lazy_layer_may_start_late():
+    def run(kind):
+        model, lazy = network(), nn.LazyLinear(2)
+        optimizer = kind([*lazy.parameters(), *model.parameters()])
+        train(model, optimizer, [0])
+        lazy(torch.ones(3)).sum().backward()
+        optimizer.step()
+        return nn.utils.parameters_to_vector([*lazy.parameters(), *model.parameters()])
+
+    assert_follows_torch(run)
 
 
 def test_a_frozen_parameter_may_be_anything():

@@ -25,7 +25,10 @@ def _of_one_type(arrays: Sequence[Array], backend: str | None, placed: bool) -> 
     except TypeError:  # Not an array. Planning says so, with the parameter's name.
         return None
     if memory and memory.fingerprint:
-        forms = memory.fingerprint(arrays)
+        try:
+            forms = memory.fingerprint(arrays)
+        except (RuntimeError, ValueError):  # One has no shape, such as a lazy layer's weight.
+            return [_of_one_type([x], backend, placed) for x in arrays] if len(arrays) > 1 else None
     else:
         forms = [(x.shape, str(x.dtype), device(x), memory and memory.layout(x)) for x in arrays]
     if not placed:

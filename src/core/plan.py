@@ -94,6 +94,8 @@ class Plan:
         #: For each parameter that has a gradient, where its gradients are: tied weights have more.
         self.sources: dict[int, list[int]] = {}
         self.sites: dict[int, Site] = {}
+        # Tied weights go by their first name in the first group that gives them a gradient.
+        firsts: dict[Hashable, int] = {}
         owners: dict[Hashable, int] = {}
         # Kept so that the ids in the signature are not reused.
         self._alive: list[Any] = [work.records]
@@ -103,14 +105,15 @@ class Plan:
                 if site.entries(param):
                     raise TypeError(f"parameter {name!r} is sparse; wanted a dense array")
                 same = identity(site, param)
-            except (TypeError, ValueError):
+            except (TypeError, ValueError, RuntimeError):
                 if grad is None:  # What is frozen may be anything: quantised, offloaded, absent.
                     continue
                 raise
-            owner = owners.setdefault(same, index) if same else index
+            first = firsts.setdefault((same, work.groups[index]), index)
             self._alive += [param] if same else []
             if grad is not None:
                 check_gradient(name, site, param, grad, backend)
+                owner = owners.setdefault(same, first) if same else index
                 self.sources.setdefault(owner, []).append(index)
                 self.sites[owner] = site
         stepped = {work.names[i]: (site, work.params[i]) for i, site in self.sites.items()}
@@ -239,6 +242,7 @@ class Plan:
                 fresh["step"] = usable_on(self.used_sites, fresh["step"])
                 for name, array in records.arrays_of(fresh).items():
                     fresh[name] = array if site.direct(array, written=True) else site.copy(array)
+                fresh |= records.extras_of(record)
             else:
                 param, stored = work.params[index], records.format_name(format)
                 fresh = {"step": 0, "format": stored, "shape": list(param.shape), "states": states}

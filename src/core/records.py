@@ -46,7 +46,19 @@ def size_of_record(record: Record) -> int:
 
 
 def arrays_of(record: Record) -> dict[str, Array]:
-    return {name: value for name, value in record.items() if name not in HEADER}
+    names = _array_names(record["format"], record["states"]) if record else ()
+    return {name: value for name, value in record.items() if name in names}
+
+
+def extras_of(record: Mapping[str, Any]) -> dict[str, Any]:
+    """What others have put in a record, as wrappers of torch's optimizers do."""
+    names = _array_names(record["format"], record["states"])
+    return {name: x for name, x in record.items() if name not in names and name not in HEADER}
+
+
+@functools.lru_cache(256)
+def _array_names(format: str, states: str) -> frozenset[str]:
+    return frozenset(expected_arrays(format, states, 0))
 
 
 def record_bytes(record: Record) -> int:

@@ -12,6 +12,7 @@ from .records import (
     arrays_of,
     encoding_of,
     expected_arrays,
+    extras_of,
     read,
     site_of_record,
     size_of_record,
@@ -106,7 +107,15 @@ def check_values(name: str, record: Record) -> None:
         check(record)
 
 
+def check_no_extras(name: str, record: Record) -> None:
+    if extras := extras_of(record):
+        raise CheckpointError(
+            f"the state of {name!r} has {list(extras)}, which its format has no place for"
+        )
+
+
 def check_record(name: str, record: Record) -> None:
     check_header(name, record)
+    check_no_extras(name, record)
     check_arrays(name, record)
     check_values(name, record)

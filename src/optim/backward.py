@@ -50,9 +50,11 @@ class InBackward:
         self._refuse_what_cannot_work()
         self._reports: dict[str, StepReport] = {}
         self._params, self._handles = [], []
-        for name, param, group in zip(*optimizer._parameters()):
+        #: Each parameter's name and group in this step, by its id.
+        self._places: dict[int, tuple[str, int]] = {}
+        for param in {id(param): param for param in optimizer._parameters()[1]}.values():
             if param.requires_grad:
-                step = functools.partial(self._step, Engine(optimizer.rule), name, group)
+                step = functools.partial(self._step, Engine(optimizer.rule))
                 self._params.append(param)
                 self._handles.append(param.register_hook(functools.partial(_clear, param)))
                 self._handles.append(param.register_post_accumulate_grad_hook(step))
@@ -74,13 +76,19 @@ class InBackward:
             if present:
                 raise ValueError(f"stepping during backward cannot be combined with {conflict}")
 
-    def _step(self, engine: Engine, name: str, group: int, param: Any) -> None:
+    def _step(self, engine: Engine, param: Any) -> None:
         self._refuse_what_cannot_work()
+        if not self._reports:
+            self._places = {id(p): (n, g) for n, p, g in zip(*self._optimizer._parameters())}
+        if id(param) not in self._places:  # Its group has been removed.
+            return
+        name, group = self._places[id(param)]
         if is_dtensor(param):
             raise ValueError(
                 f"stepping during backward cannot be combined with sharding, as of {name!r}"
             )
         if name in self._reports:
+            param.grad = _Spent.like(param)  # Or `step()` would apply it after all.
             raise RuntimeError(
                 f"parameter {name!r} got a second gradient before optimizer.step(): stepping "
                 "during backward cannot be combined with gradient accumulation"

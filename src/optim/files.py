@@ -7,12 +7,14 @@ from .. import checkpoint
 from ..core import snapshot
 from ..core.errors import CheckpointError
 from ..core.rule import checked
+from ..core.validation import check_no_extras
+from .groups import STAMP_KEYS, STORAGE_KEYS
 from .sharding import is_dtensor
 
 if TYPE_CHECKING:
     from .optimizer import Optimizer
 
-_NOT_SAVED = ("params", "param_names", "state", "min_size", "rule", "version")
+_NOT_SAVED = ("params", "param_names", *STORAGE_KEYS, *STAMP_KEYS)
 
 
 def save(optimizer: "Optimizer", path: str | os.PathLike[str]) -> None:
@@ -21,6 +23,8 @@ def save(optimizer: "Optimizer", path: str | os.PathLike[str]) -> None:
         raise ValueError("a sharded optimizer is saved with torch.distributed.checkpoint")
     rule, held = optimizer.rule, optimizer._held()
     records = {name: held[param] for name, param in zip(names, params) if param in held}
+    for name, record in records.items():
+        check_no_extras(name, record)
     state = snapshot.snapshot(rule, optimizer.param_groups[0], optimizer.step_count, records)
     state["groups"] = [
         {
@@ -43,15 +47,18 @@ def load(optimizer: "Optimizer", path: str | os.PathLike[str]) -> None:
                 f"the checkpoint is another model's: it has state for {min(unknown)!r}, and the "
                 f"parameters here are {names[:3]} and so on"
             )
+        saved = {name for group in state.get("groups", ()) for name in group["parameters"]}
+        if saved and (odd := saved ^ set(names)):
+            raise CheckpointError(
+                f"the checkpoint is another model's: only one of them has {min(odd)!r}"
+            )
         groups: list[dict[str, Any]] = []
         for number in range(len(optimizer.param_groups)):
             members = [name for name, at in zip(names, numbers) if at == number]
-            options = _options_for(state, members, number)
-            groups.append(
-                {k: v for k, v in options.items() if k not in _NOT_SAVED} | {"params": members}
-            )
+            stored = _options_for(state, members, number)
+            options = {k: v for k, v in stored.items() if k not in _NOT_SAVED}
+            groups.append(options | {"params": members, "step_count": state["step_count"]})
         optimizer.load_state_dict({"state": state["parameters"], "param_groups": groups})
-    optimizer._engine.step_count = state["step_count"]
 
 
 def _options_for(state: dict[str, Any], members: list[str], number: int) -> dict[str, Any]:

@@ -3,14 +3,21 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
+
 from ..core import snapshot
 from ..core.errors import CheckpointError
 from ..core.rule import Rule
+from ..core.validation import is_count
 from .migrate import is_bitsandbytes
 from .options import FOREIGN_KEYS, check_decay
 
 #: A group may set these, and loading leaves them as they are.
 STORAGE_KEYS = ("state", "min_size")
+#: A state dict has these in its groups, which every checkpointing tool keeps.
+STAMP_KEYS = ("rule", "version", "step_count")
+#: Names choose formats, so the stored ones do not replace the model's.
+_NOT_LOADED = (*FOREIGN_KEYS, *STORAGE_KEYS, *STAMP_KEYS, "param_names")
 
 
 def loaded_groups(
@@ -36,8 +43,11 @@ def loaded_groups(
     for old, group in zip(current, stored):
         snapshot.check_version(group.get("version", snapshot.VERSION))
         snapshot.check_rule(rule, group.get("rule", rule.name))
-        merged = old | {k: v for k, v in group.items() if k not in (*FOREIGN_KEYS, *STORAGE_KEYS)}
-        merged |= snapshot.stored_hyperparameters(rule, merged)
+        if not is_count(group.get("step_count", 0)):
+            raise CheckpointError("the checkpoint has no valid 'step_count'")
+        merged = old | {k: v for k, v in group.items() if k not in _NOT_LOADED}
+        plain = snapshot.stored_hyperparameters(rule, merged)
+        merged |= {k: v for k, v in plain.items() if not torch.is_tensor(merged.get(k))}
         if "decoupled_weight_decay" in group or from_bitsandbytes:
             try:
                 check_decay(

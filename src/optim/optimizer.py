@@ -18,7 +18,7 @@ from ..core.work import Policy, Storage, Work
 from . import options as peers
 from . import sharding, state_dicts
 from .backward import InBackward
-from .groups import STORAGE_KEYS, loaded_groups
+from .groups import STAMP_KEYS, STORAGE_KEYS, loaded_groups
 from .state_dicts import Live
 
 _POLICY_KEYS = ("max_grad_norm", "nonfinite", "backend", "seed")
@@ -57,9 +57,12 @@ class Optimizer(torch.optim.Optimizer):
         checked(self.rule, given)
         self._storage = Storage(given["state"], given["min_size"])
         self._start(0)
-        # The rule and the version ride in the groups, which every checkpointing tool keeps.
+        # ZeroRedundancyOptimizer saves the groups themselves, and not a state dict's.
         defaults = {name: given[name] for name in hyperparameters(self.rule)}
-        super().__init__(params, defaults | {"rule": self.rule.name, "version": snapshot.VERSION})
+        super().__init__(params, defaults | self._identity())
+
+    def _identity(self) -> dict[str, Any]:
+        return {"rule": self.rule.name, "version": snapshot.VERSION}
 
     def _start(self, step_count: int) -> None:
         #: What the last step did; None before the first.
@@ -137,6 +140,7 @@ class Optimizer(torch.optim.Optimizer):
             self.last_step = self._in_backward._finish_step(self.last_step)
         return loss
 
+    @torch.inference_mode(False)  # See `state_dicts.imported`.
     def _apply(
         self, engine: Engine, names: list[str], params: list[Any], groups: list[int]
     ) -> StepReport:
@@ -223,6 +227,7 @@ class Optimizer(torch.optim.Optimizer):
             pairs = zip(numbers, self._parameters()[1])
             state["state"] = {n: export(held[param], param) for n, param in pairs if param in held}
             for group in state["param_groups"]:
+                group.update(self._identity(), step_count=self.step_count)
                 if not isinstance(group.get("state", ""), str):  # Keep it loadable without pickle.
                     group["state"] = "custom"
 
@@ -239,7 +244,7 @@ class Optimizer(torch.optim.Optimizer):
             raise TypeError(f"only Adam and AdamW export to torch, not {self.rule.name}")
         state = self._state_dict(state_dicts.as_torch)
         for group in state["param_groups"]:
-            for name in ("rule", "version", *STORAGE_KEYS):
+            for name in (*STAMP_KEYS, *STORAGE_KEYS):
                 group.pop(name, None)
             group["decoupled_weight_decay"] = self.rule.name == "adamw"
         return state
@@ -250,6 +255,7 @@ class Optimizer(torch.optim.Optimizer):
         It is converted to this optimizer's formats. On an error nothing has changed.
         """
         loaded: dict[Any, Live] = {}
+        counts: list[int] = []
 
         # torch's loader would cast state to each weight's dtype, so it gets only the groups.
         def take(_: object, state: Mapping[str, Any]) -> dict[str, Any]:
@@ -258,11 +264,13 @@ class Optimizer(torch.optim.Optimizer):
             for number, name, param, group in zip(numbers, *self._parameters()):
                 if record := state["state"].get(number):
                     loaded[param] = self._import(name, record, param, groups[group])
+            counts.extend(record["step"] for record in loaded.values())
+            counts.extend(group.get("step_count", 0) for group in state["param_groups"])
             return {"state": {}, "param_groups": groups}
 
         def install(_: object) -> None:
             self.state.update(loaded)
-            self._start(max((record["step"] for record in loaded.values()), default=0))
+            self._start(max(counts))
 
         if not isinstance(state_dict, Mapping):
             raise CheckpointError(

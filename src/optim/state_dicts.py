@@ -1,5 +1,6 @@
 """One parameter's state on its way into and out of a torch state dict."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -30,8 +31,11 @@ def _header(record: Mapping[str, Any]) -> Record:
 
 
 def exported(record: Record, param: Any) -> Record:
+    return _laid_out(snapshot.exported(record), param) | records.extras_of(record)
+
+
+def _laid_out(record: Record, param: Any) -> Record:
     """By rows where that is needed or cheap, so that sharded and whole checkpoints agree."""
-    record = snapshot.exported(record)
     if record["format"] == SPARSE:
         return record
     header = _header(record) | {"shape": list(param.shape)}
@@ -51,9 +55,8 @@ def exported(record: Record, param: Any) -> Record:
 
 def _local_record(name: str, state: Mapping[str, Any], param: Any) -> Record:
     """A record of slimstep's in any layout, as a flat one for this process's shard."""
-    check_header(name, state)
-    record, part = dict(state), local(param, param)
-    arrays, shape = records.arrays_of(record), tuple(record["shape"])
+    arrays, part = records.arrays_of(dict(state)), local(param, param)
+    record, shape = _header(state) | arrays, tuple(state["shape"])
     flat = all(
         getattr(array, "ndim", 1) == 1 and not is_dtensor(array) for array in arrays.values()
     )
@@ -84,6 +87,11 @@ def _local_record(name: str, state: Mapping[str, Any], param: Any) -> Record:
     return header | {key: local(array, param).reshape(-1) for key, array in arrays.items()}
 
 
+def _copy_for(param: Any, value: Any) -> Any:
+    return value.to(param.device, copy=True) if torch.is_tensor(value) else copy.deepcopy(value)
+
+
+@torch.inference_mode(False)  # State that is made in that mode cannot be written outside it.
 def imported(
     rule: Rule,
     name: str,
@@ -102,9 +110,11 @@ def imported(
     states = settle(rule, group).variant.states
     with torch.no_grad():
         if "format" in state:
+            check_header(name, state)
             record = _local_record(name, state, param)
             check_record(name, record)
-            return Live(snapshot.restored(record, site, format))
+            extras = {key: _copy_for(param, x) for key, x in records.extras_of(state).items()}
+            return Live(snapshot.restored(record, site, format) | extras)
         if rule.name not in ("adam", "adamw"):
             raise CheckpointError(
                 f"the state of {name!r} is not slimstep's, and only Adam and AdamW read another library's"
@@ -119,4 +129,6 @@ def as_torch(record: Record, param: Any) -> dict[str, Any]:
     """The state as torch.optim.Adam and AdamW keep it."""
     moments = records.decoded(record)
     state = {TORCH_NAMES[name]: joined(x, param, param.shape) for name, x in moments.items()}
-    return {"step": torch.tensor(float(int(record["step"]))), **state}
+    if not param.is_contiguous():  # torch's fused kernels take the weight's strides for granted.
+        state = {name: torch.empty_like(param, dtype=x.dtype).copy_(x) for name, x in state.items()}
+    return {"step": torch.tensor(float(int(record["step"]))), **state, **records.extras_of(record)}
