@@ -35,7 +35,7 @@ def source(kernel: Kernel, target: Target) -> Source:
     general, finite, zero_free = (trace(kernel, graph, form) for form in Form)
     whole = [zero_free, finite] if zero_free.nonzero and zero_free.positive else [finite]
     f = Function(avx2=target.register == 8)
-    context = Context(f, kernel, max(target.register, 8), walk_for(kernel, finite))
+    context = Context(f, kernel, max(target.register, 8), walk_for(kernel, finite, target))
     driver = _Driver(context, general, whole)
     driver.emit(len(graph.scalars), flush=kernel.flush and target.is_x86)
     lines = [
@@ -168,13 +168,12 @@ class _Driver:
             name: self._cell(row, tensor, "ptr")
             for row, name in enumerate(kernel.buffers, table.ADDRESSES)
         }
-        first_key, cursor = self._cell(table.KEY, tensor), f.variable(i64(0))
+        first_key, cursor = self._cell(table.KEY, tensor), f.variable(start)
         # The end of the last group that failed. Its blocks all take the general form.
-        resume, length = f.variable(i64(0)), f.binary("sub", stop, start)
+        resume = f.variable(start)
         top = f.label()
-        done = cursor.get()
-        at = f.binary("add", start, walk.offset(f, done, length))
-        after = f.binary("add", done, walk.group)
+        at = cursor.get()
+        after = f.binary("add", at, walk.group)
         block, left = f.binary("udiv", at, kernel.block), f.binary("sub", stop, at)
         key = f.binary("add", first_key, block)
         pointers = {
@@ -183,7 +182,7 @@ class _Driver:
         }
         general, advanced = f.fresh("L"), f.fresh("L")
         f.unless(f.binary("icmp sge", left, walk.group), general)
-        f.unless(f.binary("icmp sge", done, resume.get()), general)
+        f.unless(f.binary("icmp sge", at, resume.get()), general)
         for program in self.whole:
             count, otherwise = walk.group // kernel.block, f.fresh("L")
             Blocks(self.context, program, pointers, count, key, left).emit(otherwise)
@@ -195,10 +194,10 @@ class _Driver:
 
         f.place(general)
         self._general_block(pointers, key, f.intrinsic("smin", left, i64(kernel.block)))
-        cursor.set(f.binary("add", done, kernel.block))
+        cursor.set(f.binary("add", at, kernel.block))
         f.jump(advanced)
         f.place(advanced)
-        f.unless(f.binary("icmp sge", cursor.get(), length), top)
+        f.unless(f.binary("icmp sge", cursor.get(), stop), top)
 
     def _general_block(self, pointers: dict[str, Value], key: Value, length: Value) -> None:
         f, kernel, copies, sizes = self.f, self.kernel, {}, {}
