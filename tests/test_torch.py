@@ -77,6 +77,22 @@ def test_a_late_group_has_its_own_bias_correction():
     assert_follows_torch(run)
 
 
+def test_many_small_tensors_keep_their_state_when_it_is_gathered():
+    def run(kind):
+        torch.manual_seed(0)
+        params = [nn.Parameter(torch.randn(size)) for size in range(80)]
+        optimizer = kind(params)
+        for step in range(4):
+            for param in params:
+                param.grad = torch.randn_like(param)
+            optimizer.step()
+            if step == 1:
+                optimizer.load_state_dict(optimizer.state_dict())
+        return torch.cat(params)
+
+    assert_follows_torch(run)
+
+
 def test_closures_and_hooks():
     model, calls = network(), []
     optimizer = slim.AdamW8bit(model.parameters())

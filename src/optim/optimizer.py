@@ -15,13 +15,14 @@ from ..core.optimizer import bind, constructor, savings
 from ..core.report import StepReport
 from ..core.rule import Rule, checked, hyperparameters, settle
 from ..core.work import Policy, Storage, Work
+from . import locality, sharding, state_dicts
 from . import options as peers
-from . import sharding, state_dicts
 from .backward import InBackward
 from .groups import STAMP_KEYS, STORAGE_KEYS, loaded_groups
 from .state_dicts import Live
 
 _POLICY_KEYS = ("max_grad_norm", "nonfinite", "backend", "seed")
+_GRAD = operator.attrgetter("grad")
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -157,7 +158,7 @@ class Optimizer(torch.optim.Optimizer):
                 held[index] = self.state[param] = self._import(names[index], record, param, group)
             else:
                 held[index] = self._blanks.setdefault(id(param), Live())
-        grads, parts, shards = [param.grad for param in params], params, None
+        grads, parts, shards = list(map(_GRAD, params)), params, None
         if any(map(sharding.is_dtensor, dict(zip(map(type, params), params)).values())):
             shards = list(map(sharding.shard_of, params))
             parts, grads = (list(map(sharding.local, x, params)) for x in (params, grads))
@@ -169,10 +170,13 @@ class Optimizer(torch.optim.Optimizer):
         try:
             report = engine.step(work)
         finally:
-            for index in blank:
-                if held[index]:
-                    self.state[params[index]] = held[index]
-                    self._blanks.pop(id(params[index]), None)
+            started = [index for index in blank if held[index]]
+            for index in started:
+                self.state[params[index]] = held[index]
+                self._blanks.pop(id(params[index]), None)
+        if movable := locality.scattered(held[index] for index in started):
+            engine.forget()  # Or the old tensors would all be kept until the next step.
+            locality.gather(movable)
         if shards:
             torch.autograd.graph.increment_version([p for p in params if p.grad is not None])
         return report
@@ -264,6 +268,7 @@ class Optimizer(torch.optim.Optimizer):
             for number, name, param, group in zip(numbers, *self._parameters()):
                 if record := state["state"].get(number):
                     loaded[param] = self._import(name, record, param, groups[group])
+            locality.gather(locality.scattered(loaded.values()))
             counts.extend(record["step"] for record in loaded.values())
             counts.extend(group.get("step_count", 0) for group in state["param_groups"])
             return {"state": {}, "param_groups": groups}
