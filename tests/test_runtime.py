@@ -131,7 +131,8 @@ def test_kernels_compile_to_vectors_for_other_processors(target, instruction):
     texts = [jit.assembly(kernel, target) for kernel in (*kernels, norm_kernel("bfloat16", True))]
     assert all(re.search(instruction, text) for text in texts[:2])
     # Nothing else is sure to be there when the code is linked.
-    assert set(re.findall(r"\bbl\s+_?(\w+)", "".join(texts))) <= {"memcpy", "memset", "bzero"}
+    calls = re.findall(r"^\s*bl\s+_?(\w+)", "".join(texts), re.MULTILINE)
+    assert set(calls) <= {"memcpy", "memset", "bzero"}
 
 
 def test_the_widest_loop_gives_the_same_bits(python):

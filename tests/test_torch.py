@@ -1,6 +1,7 @@
 """slimstep.optim as a torch.optim.Optimizer."""
 
 import copy
+import functools
 import pickle
 
 import numpy as np
@@ -38,7 +39,10 @@ def train(model, optimizer, seeds, scheduler=None):
 
 
 def assert_follows_torch(run):
-    torch.testing.assert_close(run(slim.AdamW), run(torch.optim.AdamW), rtol=1e-5, atol=1e-6)
+    # Each run has its own gradients, which rounding sets about 1e-9 apart. Where one cancels to
+    # zero, a first update multiplies that by lr / eps.
+    ours, theirs = (run(functools.partial(m.AdamW, eps=1e-4)) for m in (slim, torch.optim))
+    torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize("lr", [1e-2, torch.tensor(1e-2)], ids=["float", "tensor"])
