@@ -38,6 +38,8 @@ BUILDS = [
     (default_step_kernel(ADAMW, "int8", "float32"), architecture) for architecture in ARCHITECTURES
 ]
 BUILDS += zip(KERNELS, itertools.cycle(ARCHITECTURES))
+# This one uses every register that it may.
+BUILDS += [(default_step_kernel(RULES["adam"], "fp16", "float32", scaled=True), "sm_75")]
 
 
 @pytest.mark.parametrize(("kernel", "architecture"), BUILDS, ids=lambda x: getattr(x, "name", x))

@@ -133,6 +133,8 @@ FUNCTION void run_chunk(
   const int stop = int(smaller<i64>(size - piece * CHUNK, CHUNK));
   const GLOBAL real* scalars = all_scalars + CELL($scalars_row) * ($scalar_count + 1);
   const unsigned key = unsigned(CELL($key_row) + piece * (CHUNK / BLOCK));
+  // Worked out here, it holds one register through the loops in place of several.
+  const int chunk = int(CELL($end_row) - chunks_of(size) + piece);
   real totals[$total_count + 1] = {};
   if (scalars[$scalar_count] != 0) {  // Zero cancels the call.
     // A chunk takes one form or the other. One after the other, they would need more registers.
@@ -142,9 +144,8 @@ FUNCTION void run_chunk(
       run_blocks<false>($chunk_starts, stop, key, lane, scalars, totals);
     }
   }
-  const i64 chunk = CELL($end_row) - chunks_of(size) + piece;
   _Pragma("unroll") for (int n = 0; n != $total_count; ++n) {
     ACROSS_LANES totals[n] += exchange(totals[n], lanes);
-    if (lane == 0) all_totals[chunk * $total_count + n] = totals[n];
+    if (lane == 0) all_totals[i64(chunk) * $total_count + n] = totals[n];
   }
 }
