@@ -135,15 +135,15 @@ def test_kernels_compile_to_vectors_for_other_processors(target, instruction):
     assert set(calls) <= {"memcpy", "memset", "bzero"}
 
 
-def test_the_widest_loop_gives_the_same_bits(python):
-    """AVX-512's vector shapes, split by LLVM to suit this machine."""
+def test_every_register_width_gives_the_same_bits(python):
+    """Each width has its own x86 instructions. If this machine lacks them, LLVM splits vectors."""
     code = """
-import hashlib, numpy, slimstep, sys
+import hashlib, itertools, numpy, slimstep, sys
 from slimstep.backends.cpu.target import Target
 Target.register = int(sys.argv[1])
-for state in ("int8", "int4"):
-    param, *grads = numpy.random.default_rng(0).standard_normal((3, 70001), "f")
-    optimizer = slimstep.AdamW(state=state, max_grad_norm=1.0)
+for state, kind in itertools.product(("int8", "int4"), (slimstep.AdamW, slimstep.Lion)):
+    param, *grads = numpy.random.default_rng(0).standard_normal((4, 70001), "f")
+    optimizer = kind(state=state, max_grad_norm=1.0)
     print([hashlib.md5(optimizer.step(param, grad)).hexdigest() for grad in grads])
 """
     assert len({python("-c", code, register) for register in (4, 8, 16)}) == 1

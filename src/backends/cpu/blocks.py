@@ -5,7 +5,6 @@ that is done once per block runs for all the blocks at once, as one short vector
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -16,13 +15,12 @@ from . import storage
 from .elements import Place, as_kept, iteration, kept_type
 from .ir import TYPES, Function, Value, Variable, constant, i64
 from .schedule import Loop, Schedule
-from .walk import Walk
+from .walk import LINE, Walk, lines_to_fetch
 
 #: Totals are summed in this many lanes on every CPU, so that all add in the same order.
 TOTAL_LANES = 16
-#: Elements per iteration: an even number of registers.
-WIDTH = 32
-_LINE = 64
+#: Registers per iteration. The codes of four fill one.
+REGISTERS = 4
 _INFINITY = 0x7F800000
 
 
@@ -58,7 +56,7 @@ class Blocks:
         self.schedule = schedule = Schedule(program, kernel)
         #: The general form seldom runs, so it is kept quick to compile.
         self.tuned = program.form > Form.GENERAL
-        self.width = WIDTH if self.tuned else TOTAL_LANES
+        self.width = REGISTERS * context.lanes if self.tuned else TOTAL_LANES
         self.per_block: dict[Node, Value] = {}
         #: Where a block reads the tables of noise. A program has one such value at most.
         self.window = [node.args[0] for node in program.nodes if node.op == "position"]
@@ -95,25 +93,16 @@ class Blocks:
         f, loops = self.f, self.schedule.loops
         for name in self.program.nonzero:
             codes = self.place.pointers[name], self.kernel.buffers[name].element
-            f.unless(storage.none_is_zero(f, *codes, self.count * self.kernel.block), otherwise)
-        # One loop that updates its arrays is served best by the processor's own prefetching.
-        steady = len(loops) == 1 and bool(self.kernel.written)
-        lines = [
-            (name, offset)
-            for name, buffer in self.kernel.buffers.items()
-            if buffer.per == "element" and self.tuned and not steady
-            for offset in range(0, self.width * storage.BITS[buffer.element] // 8, _LINE)
-        ]
+            size = self.count * self.kernel.block
+            f.unless(storage.none_is_zero(f, *codes, size, self.context.lanes), otherwise)
         for name, buffer in self.kernel.buffers.items():
             if buffer.per == "block":
-                f.prefetch(self.place.pointers[name], _LINE)
-        # Each loop fetches in proportion to its time, so that memory is busy throughout.
-        spent = [0, *itertools.accumulate(loop.cost for loop in loops)]
-        marks = [round(len(lines) * cost / spent[-1]) for cost in spent]
-        for loop, (start, stop) in zip(loops, itertools.pairwise(marks)):
+                f.prefetch(self.place.pointers[name], LINE)
+        fetches = lines_to_fetch(self.kernel, loops, self.width)
+        for loop in loops:
             self._block_arithmetic(loop.stage)
             if loop.results:
-                self._loop(loop, lines[start:stop])
+                self._loop(loop, fetches[loop.stage] if self.tuned else [])
             if loop.stage == self.schedule.check:
                 self._check(otherwise)
         for name, node in self.program.stores.items():
@@ -166,13 +155,15 @@ class Blocks:
             for node in [*loop.needs, *self.window]
             if node.level == Level.BLOCK
         }
-        quarters = {node: f.allocate("i32", 4 * self.count) for node in loop.reductions}
+        found = {node: f.allocate("i32", context.lanes * self.count) for node in loop.reductions}
+        uniforms = {n: context.uniforms[n] for n in loop.needs if n.level == Level.UNIFORM}
+        splats = {node: f.splat(x, context.lanes) for node, x in uniforms.items()}
         with f.loop(self.count) as block:
-            scalars = {n: context.uniforms[n] for n in loop.needs if n.level == Level.UNIFORM}
+            scalars = dict(uniforms)
             for node, column in columns.items():
                 x = f.load(f.at(column.pointer, column.element, block), column.element)
                 scalars[node] = f.binary("icmp ne", x, 0) if node.dtype == "bool" else x
-            place.fixed = {node: f.splat(x, context.lanes) for node, x in scalars.items()}
+            place.fixed = splats | {n: f.splat(scalars[n], context.lanes) for n in columns}
             for node in loop.needs:
                 if node.level == Level.POSITION:
                     start = f.cast("zext", scalars[self.window[0]], "i64")
@@ -185,14 +176,12 @@ class Blocks:
             for outcomes in f.cases([scalars[node] for node in switches]):
                 self._elements(loop, block, dict(zip(switches, outcomes)), extremes, lines)
             for node, extreme in extremes.items():
-                four = self._pick(node, *f.split(extreme.get(), 4))
-                f.store(f.at(quarters[node], four.type, block), four)
-        for node, pointer in quarters.items():  # The rest of the way for all blocks at once.
-            places = [f.at(pointer, "i32", i64(4 * block)) for block in range(self.count)]
-            x = f.join([f.load(at, "i32", 4) for at in places])
-            while x.width > self.count:
-                x = self._pick(node, *(f.shuffle(x, range(odd, x.width, 2)) for odd in (0, 1)))
-            self.per_block[node] = x
+                x = extreme.get()
+                f.store(f.at(found[node], x.type, block), x)
+        for node, pointer in found.items():
+            places = [f.at(pointer, "i32", i64(context.lanes * at)) for at in range(self.count)]
+            registers = [f.load(at, "i32", context.lanes) for at in places]
+            self.per_block[node] = f.reduce_each(registers, functools.partial(self._pick, node))
 
     def _elements(
         self,
@@ -213,6 +202,8 @@ class Blocks:
                 else:
                     variable.set(f.binary("fadd", variable.get(), value(node)))
 
+            for name, line in lines[offset // self.context.lanes :: REGISTERS]:  # Not in a burst.
+                f.prefetch(self.place.element(name, ahead), line)
             for node, extreme in extremes.items():
                 extreme.set(self._pick(node, value(node.args[0]), extreme.get()))
             for node in probes:
@@ -230,6 +221,4 @@ class Blocks:
         with f.loop(self.kernel.block, self.width) as lane:
             index = f.binary("add", first, lane)
             ahead = f.binary("add", index, self.context.walk.ahead)
-            for name, offset in lines:
-                f.prefetch(self.place.element(name, ahead), offset)
             iteration(self.place, loop, index, lane, self.width, outcomes, gather)

@@ -68,7 +68,17 @@ def _evaluator(
             return f.binary("icmp slt", f.count_from(index, lanes), limit)
         if (chosen := node.branch(outcomes)) is not None:
             return value(chosen)
+        if f.extension == "avx512" and (code := place.schedule.sole_code(node, stage)) is not None:
+            return storage.look_up(f, place.element(code.detail, index), table(node, code))
         return f.operation(node, list(map(value, node.args)))
+
+    def table(node: Node, code: Node) -> Value:
+        """Its value for all sixteen codes, which an iteration's registers then share."""
+        if node is code:
+            return storage.every_code(place.kernel.buffers[code.detail].element)
+        if node.level != Level.LANE:
+            return values[node]
+        return f.operation(node, [table(arg, code) for arg in node.args])
 
     def value(node: Node) -> Value:
         if node not in values:

@@ -2,7 +2,7 @@
 
 import contextlib
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from ..fusion.graph import COMPARISONS, Node
@@ -51,9 +51,9 @@ def integers(values: Sequence[int]) -> Value:
 class Function:
     """The body of one function."""
 
-    def __init__(self, avx2: bool) -> None:
-        #: Whether vectors of eight lanes are to use instructions that only AVX2 has.
-        self.avx2 = avx2
+    def __init__(self, extension: str) -> None:
+        #: "avx2" or "avx512", if whole registers are to use instructions that only it has.
+        self.extension = extension
         self.allocations: list[str] = []
         self.lines: list[str] = []
         self.declarations: set[str] = set()
@@ -96,6 +96,11 @@ class Function:
     def intrinsic(self, name: str, *args: Value) -> Value:
         return self.call(f"llvm.{name}.{args[0].suffix}", args, args[0].element, args[0].width)
 
+    def x86(self, name: str, args: Sequence[Value], element: str, width: int) -> Value:
+        """An instruction that AVX2 and AVX-512 both have, on whole registers."""
+        suffix = ".512" if self.extension == "avx512" else ""
+        return self.call(f"llvm.x86.{self.extension}.{name}{suffix}", args, element, width)
+
     def shuffle(self, x: Value, lanes: Sequence[int]) -> Value:
         instruction = f"shufflevector {x}, {x.type} poison, {integers(lanes)}"
         return self.let(instruction, x.element, len(lanes))
@@ -110,6 +115,16 @@ class Function:
         low, high = self.join(parts[: len(parts) // 2]), self.join(parts[len(parts) // 2 :])
         lanes = integers(range(2 * low.width))
         return self.let(f"shufflevector {low}, {high}, {lanes}", low.element, lanes.width)
+
+    def reduce_each(self, parts: Sequence[Value], pick: Callable[[Value, Value], Value]) -> Value:
+        """A lane for each vector, which `pick` has reduced. Neighbours share their shuffles."""
+        count = len(parts)
+        while len(parts) * parts[0].width > count:
+            pairs = [self.join(parts[at : at + 2]) for at in range(0, len(parts), 2)]
+            half = len(pairs) * pairs[0].width // count // 2
+            sides = [[i for i in range(pairs[0].width) if i // half % 2 == s] for s in (0, 1)]
+            parts = [pick(*(self.shuffle(x, side) for side in sides)) for x in pairs]
+        return self.join(parts)
 
     def splat(self, x: Value, width: int) -> Value:
         if not x.name.startswith("%"):
@@ -240,7 +255,7 @@ class Function:
         return self.intrinsic({"abs": "fabs", "sqrt": "sqrt", "fma": "fmuladd"}[op], *args)
 
     def _signed(self, x: Value, like: Value) -> Value:
-        if self.avx2 and x.width == 8:
+        if self.extension == "avx2" and x.width == 8:
             return self.call("llvm.x86.avx2.psign.d", [x, like], "i32", 8)
         zero = constant(0, "i32", x.width)
         x = self.select(self.binary("icmp slt", like, 0), self.binary("sub", zero, x), x)

@@ -47,6 +47,7 @@ class Loop:
 
 class Schedule:
     def __init__(self, program: Program, kernel: Kernel) -> None:
+        self._buffers = kernel.buffers
         reductions = [node for node in program.nodes if node.op in REDUCTIONS]
         # From a code through a root and a quotient to a block's peak is too long a chain for a
         # processor to overlap with the next. Two shorter loops run faster.
@@ -87,6 +88,14 @@ class Schedule:
         """Whether this loop gets the value from an earlier one. Loads and casts are redone."""
         redone = node.op in ("load", "bitcast", "valid")
         return node.level == Level.LANE and self.stages[node] < stage and not redone
+
+    def sole_code(self, node: Node, stage: int) -> Node | None:
+        """The 4-bit code from which alone this loop computes a 32-bit value, within a block."""
+        given = functools.partial(self._is_given, stage)
+        varying = [n for n in needed_for([node], given) if n.level in (Level.LANE, Level.POSITION)]
+        source, *others = (n for n in varying if given(n) or not n.args)
+        packed = source.op == "load" and self._buffers[source.detail].packed
+        return source if packed and not others and node.dtype in ("float32", "int32") else None
 
     def _is_given(self, stage: int, node: Node) -> bool:
         return node.level != Level.LANE or self.is_kept(node, stage)

@@ -34,7 +34,7 @@ def source(kernel: Kernel, target: Target) -> Source:
     graph = Graph()
     general, finite, zero_free = (trace(kernel, graph, form) for form in Form)
     whole = [zero_free, finite] if zero_free.nonzero and zero_free.positive else [finite]
-    f = Function(avx2=target.register == 8)
+    f = Function(target.extension)
     context = Context(f, kernel, max(target.register, 8), walk_for(kernel, finite, target))
     driver = _Driver(context, general, whole)
     driver.emit(len(graph.scalars), flush=kernel.flush and target.is_x86)

@@ -41,29 +41,52 @@ def load(f: Function, pointer: Value, element: str, width: int) -> Value:
     signed = not element.startswith("u")
     if BITS[element] == 8:
         return f.cast("sext" if signed else "zext", f.load(pointer, "i8", width), "i32")
-    # Every lane takes the word that holds its code, and shifts the code to the top and back.
-    words = f.shuffle(f.load(pointer, "i32", width // 8), [lane // 8 for lane in range(width)])
-    tops = f.binary("shl", words, integers([28 - lane % 8 * 4 for lane in range(width)]))
+    # Every lane shifts its code to the top of its word, and back.
+    shifts = integers([28 - lane % 8 * 4 for lane in range(width)])
+    tops = f.binary("shl", _words(f, pointer, width), shifts)
     return f.binary("ashr" if signed else "lshr", tops, 28)
 
 
-def none_is_zero(f: Function, pointer: Value, element: str, count: int) -> Value:
+def _words(f: Function, pointer: Value, width: int) -> Value:
+    """For each 4-bit code, the 32 bits in which it lies."""
+    return f.shuffle(f.load(pointer, "i32", width // 8), [lane // 8 for lane in range(width)])
+
+
+def every_code(element: str) -> Value:
+    """The sixteen 4-bit codes, in the order of their bits."""
+    return integers([n if n < 8 or element.startswith("u") else n - 16 for n in range(16)])
+
+
+def look_up(f: Function, pointer: Value, table: Value) -> Value:
+    """With AVX-512, the entries for sixteen 4-bit codes. Its shuffle ignores all higher bits."""
+    shifts = integers([lane % 8 * 4 for lane in range(16)])
+    operands = f.cast("bitcast", table, "i32"), f.binary("lshr", _words(f, pointer, 16), shifts)
+    return f.cast("bitcast", f.x86("permvar.si", operands, "i32", 16), table.element)
+
+
+def none_is_zero(f: Function, pointer: Value, element: str, count: int, lanes: int) -> Value:
     """Whether all of `count` unsigned codes are above zero. They are tested as they lie."""
-    size = count * BITS[element] // 8
-    parts = [f.load(f.at(pointer, "i8", i64(at)), "i8", 32) for at in range(0, size, 32)]
-    if BITS[element] == 4:
-        parts = [f.binary("and", x, half) for x in parts for half in (0x0F, -0x10)]
-    test = f.binary("icmp ne", functools.reduce(functools.partial(f.intrinsic, "umin"), parts), 0)
+    size, width = count * BITS[element] // 8, 4 * lanes
+    parts = [f.load(f.at(pointer, "i8", i64(at)), "i8", width) for at in range(0, size, width)]
+    lesser = functools.partial(f.intrinsic, "umin")
+    least = functools.reduce(lesser, parts)
+    if BITS[element] == 4:  # The least byte has the least upper half.
+        lower = [f.binary("and", x, 0x0F) for x in parts]
+        least = functools.reduce(lesser, lower, f.binary("and", least, -0x10))
+    test = f.binary("icmp ne", least, 0)
     return f.call(f"llvm.vector.reduce.and.{test.suffix}", [test], "i1")
 
 
 def _bytes(f: Function, parts: Sequence[Value], signed: bool) -> Value:
     """Registers of int32 as one of bytes, saturated."""
-    if f.avx2 and len(parts) == 4:  # Packing works in halves; one shuffle puts all back in order.
-        words = [f.call("llvm.x86.avx2.packssdw", parts[at : at + 2], "i16", 16) for at in (0, 2)]
-        mixed = f.call(f"llvm.x86.avx2.pack{'s' if signed else 'u'}swb", words, "i8", 32)
-        ordered = f.shuffle(f.cast("bitcast", mixed, "i32", 8), [0, 4, 1, 5, 2, 6, 3, 7])
-        return f.cast("bitcast", ordered, "i8", 32)
+    if f.extension and len(parts) == 4:
+        lanes = parts[0].width
+        words = [f.x86("packssdw", parts[at : at + 2], "i16", 2 * lanes) for at in (0, 2)]
+        mixed = f.x86("packsswb" if signed else "packuswb", words, "i8", 4 * lanes)
+        # Packing works within each 128 bits. One shuffle puts all back in order.
+        order = [at for part in range(4) for at in range(part, lanes, 4)]
+        ordered = f.shuffle(f.cast("bitcast", mixed, "i32", lanes), order)
+        return f.cast("bitcast", ordered, "i8", 4 * lanes)
     x, (low, high) = f.join(parts), (-128, 127) if signed else (0, 255)
     x = f.intrinsic("smax", x, constant(low, "i32", x.width))
     return f.cast("trunc", f.intrinsic("smin", x, constant(high, "i32", x.width)), "i8")
@@ -84,7 +107,7 @@ def narrowed(
         x = f.intrinsic(f"{'s' if signed else 'u'}{op}", x, constant(limit, "i8", x.width))
     if BITS[element] == 8:
         return x
-    if f.avx2 and x.width == 32:  # One multiply-add joins each pair of codes.
+    if f.extension == "avx2" and x.width == 32:  # One multiply-add joins each pair of codes.
         weights = f.cast("bitcast", constant(0x1001, "i16", 16), "i8", 32)
         codes = f.binary("and", x, 0x0F) if signed else x
         pairs = f.call("llvm.x86.avx2.pmadd.ub.sw", [codes, weights], "i16", 16)

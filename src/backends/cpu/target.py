@@ -32,6 +32,13 @@ class Target(NamedTuple):
         """float32 lanes in a vector register."""
         return 16 if self.has("avx512bw") else 8 if self.has("avx2") else 4
 
+    @property
+    def extension(self) -> str:
+        """The x86 extension whose own instructions serve for whole registers, if any."""
+        if self.register == 16 and self.has("avx512bw"):
+            return "avx512"
+        return "avx2" if self.register == 8 else ""
+
 
 @functools.cache
 def _host(limit: str) -> Target:
