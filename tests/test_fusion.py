@@ -61,6 +61,8 @@ def optimizer_for(program, outputs):
 @example([("max", 2, 0), ("root", 0, 0)], (0, 2, 1, 2), "int8", "f")
 # The square of a choice that holds for a whole block, which is a choice between squares.
 @example([("first", 0, 2), ("mul", 0, 0), ("add", 0, 4)], (0, 1, 0, 2), "int8", "f")
+# A long chain from one 4-bit code, each link of which is used twice.
+@example([("max", 1, 1), *[("max", 0, 0)] * 30], (0, 0, 0, 0), "int4", "f")
 def test_any_rule(program, outputs, format, dtype):
     rng, kind = np.random.default_rng(0), optimizer_for(program, outputs)
     fused, portable = (kind(state=format, min_size=0, backend=b) for b in ("numpy", "portable"))

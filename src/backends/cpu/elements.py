@@ -1,5 +1,6 @@
 """One iteration of a loop over elements: a few registers' worth, one register at a time."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
@@ -72,6 +73,7 @@ def _evaluator(
             return storage.look_up(f, place.element(code.detail, index), table(node, code))
         return f.operation(node, list(map(value, node.args)))
 
+    @functools.cache
     def table(node: Node, code: Node) -> Value:
         """Its value for all sixteen codes, which an iteration's registers then share."""
         if node is code:
