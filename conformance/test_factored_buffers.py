@@ -112,7 +112,7 @@ def run(subject, kernel, shapes, values, direct=True, put=None):
     sizes, matrix_shapes = list(map(math.prod, shapes)), [shape[1:] for shape in shapes]
     batch = Batch(sizes, arrays, [{"eps": 0.25}], zeros, zeros, matrix_shapes=matrix_shapes)
     totals = execute.run(device, kernel, batch, direct)
-    sums = execute.by_tensor(totals) if totals else [[]] * len(shapes)
+    sums = execute.tensor_totals(totals) if totals else [[]] * len(shapes)
     return [
         {name: read(subject, arrays[name][at]) for name in kernel.buffers}
         | dict(zip(kernel.totals, sums[at]))

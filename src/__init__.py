@@ -31,7 +31,7 @@ from .core.quantization.formats import Sparse, State
 from .core.rules.rule import Rule
 from .core.runtime.backend import DeviceId
 from .core.runtime.device import set_backend_finder as _set_backend_finder
-from .core.state.convert import LowPrecisionState
+from .core.state.low_precision import LowPrecisionState
 from .optimizers import (
     LAMB,
     LARS,

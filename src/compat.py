@@ -12,7 +12,7 @@ from .core.gradients import accumulator, replicas, scaler, transforms
 from .core.quantization import formats
 from .core.rules.rule import Rule
 from .core.runtime import backend
-from .core.state.convert import LowPrecisionState
+from .core.state.low_precision import LowPrecisionState
 from .core.step.report import StepReport
 
 _TRANSFORMS = ("clip_by_norm", "clip_by_value", "global_norm", "is_finite", "scale_gradient")

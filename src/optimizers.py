@@ -10,7 +10,7 @@ from .core import optimizer, rules
 from .core.constructors import constructor_of
 from .core.locks import FIRST_USE_LOCK
 from .core.options import PlainOptions
-from .core.schedule_free import TwoModes
+from .core.schedule_free import ScheduleFreeOptimizer
 
 
 class Optimizer(optimizer.Optimizer):
@@ -592,7 +592,7 @@ class Adadelta(Optimizer):
     """Scales each gradient to the size of its recent updates, as `torch.optim.Adadelta`.
 
         g ← g + weight_decay · p
-        v ← ρ v + (1 − ρ) g²
+        v ← ρ v + (1 − ρ) g²     (stored in 16 bits at least)
         Δ = g √(u + eps) / √(v + eps)
         u ← ρ u + (1 − ρ) Δ²
         p ← p − lr · Δ
@@ -680,7 +680,7 @@ class Adafactor(Optimizer):
         )
 
 
-class ScheduleFreeAdamW(TwoModes, Optimizer):
+class ScheduleFreeAdamW(ScheduleFreeOptimizer, Optimizer):
     """AdamW that averages its iterates and needs no schedule, as `schedulefree.AdamWScheduleFree`.
 
         v ← β₂ v + (1 − β₂) g²,  v̂ = v / (1 − β₂ᵗ)

@@ -19,13 +19,11 @@ SLOW = (
     "tests/test_checkpoint.py::test_any_library",
     "tests/test_examples.py",
     "tests/test_frameworks.py",
-    "tests/test_interrupts.py",
     "tests/test_jax",
     "tests/test_offload.py",
     "tests/test_oracles.py",
     "tests/test_regimes.py",
     "tests/test_step_sequences.py",
-    "tests/test_threads.py",
     "tests/test_transformers.py",
     "tests/test_migration.py",
     "tests/test_multi.py::test_step_multi_on_jax",
@@ -33,6 +31,8 @@ SLOW = (
     "tests/test_optim_db.py",
     "tests/test_released.py::test_optax_state",
 )
+#: Left out of it too, but run under Wine unless they are slow for one of those reasons.
+SYSTEM = ("tests/test_interrupts.py", "tests/test_threads.py")
 
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` reads the marks.
@@ -40,6 +40,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "python" in getattr(item, "fixturenames", ()) or item.nodeid.startswith(SLOW):
             item.add_marker("slow")
+        elif item.nodeid.startswith(SYSTEM) and not item.get_closest_marker("slow"):
+            item.add_marker("slow")
+            item.add_marker("system")
 
 
 @pytest.fixture(scope="session")

@@ -223,8 +223,9 @@ def test_ctrl_c_at_any_point_leaves_the_handlers_as_they_were():
     handlers = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: lambda *_: None}
     signal.signal(signal.SIGTERM, handlers[signal.SIGTERM])
     trial = Trial(Training, "steady")
-    indices = [at for at, (path, *_) in enumerate(trial.points) if path.endswith("signals.py")]
-    assert len(indices) > 10
+    files = ("signals.py", "signal.py")
+    indices = [at for at, (path, *_) in enumerate(trial.points) if path.endswith(files)]
+    assert len(indices) > 10 and any(trial.points[at][2] == "signal" for at in indices)
     for index in indices:
         trial.interrupt(index)
         assert {it: signal.getsignal(it) for it in handlers} == handlers, trial.points[index]

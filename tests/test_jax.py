@@ -111,10 +111,12 @@ def test_float32_state_is_optax_from_the_start_and_after_a_switch(name, argument
     [
         ("adamw", {}, "int8", 2.1, 0.015),
         ("adamw", {}, "int4", 1.1, 0.25),
+        ("adamw", {}, "bf16", 4, 0.01),
         ("amsgrad", {}, "fp16", 6.1, 1e-3),
         ("ademamix", {}, "int8", 3.1, 0.015),
         ("adamax", {}, "int8", 2.1, 0.015),
-        ("adadelta", {}, "bf16", 4, 0.01),
+        ("adadelta", {}, "bf16", 4 + 1 / 32, 0.01),  # Its v is in fp16, with scales.
+        ("adadelta", {}, "int8", 3.1, 0.01),
         ("rmsprop", {"centered": True, "momentum": 0.9}, "int8", 3.1, 0.02),
         ("schedule_free_adamw", {}, "int8", 3.1, 0.01),
     ],

@@ -262,7 +262,7 @@ def test_groups_and_schedulers_need_no_new_kernel_or_plan(lr, schedule, install)
 
 
 def test_many_small_state_tensors_are_gathered_and_keep_their_values(monkeypatch):
-    gather, moved = locality.gather, []
+    gather, moved = locality.compact, []
 
     def watched(places):
         old = [state[name] for state, name in places]
@@ -278,7 +278,7 @@ def test_many_small_state_tensors_are_gathered_and_keep_their_values(monkeypatch
         train(optimizer, params)
         return torch.cat(params)
 
-    monkeypatch.setattr(locality, "gather", watched)
+    monkeypatch.setattr(locality, "compact", watched)
     torch.testing.assert_close(run(slim.AdamW), run(torch.optim.AdamW))
     assert moved == [2 * 80, 2 * 80]  # Both moments, after the first step and after the load.
 

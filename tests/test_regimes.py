@@ -16,9 +16,9 @@ WIDE = {"log-normal", "spread", "growing log-normal", "falls by 10"}
 WIDE_BOUNDS = {"int8": (0.12, 0.06, 1.5), "int4": (0.75, 0.22, 3.0)}
 
 
-def replay(kind, options, formats, names=None):
+def replay(kind, options, formats, names=None, steps=STEPS):
     names = names or regimes.well_posed(options)
-    return regimes.replay(Subject("numpy", None), kind, options, formats, names, STEPS)
+    return regimes.replay(Subject("numpy", None), kind, options, formats, names, steps)
 
 
 @pytest.mark.parametrize(
@@ -66,3 +66,8 @@ def test_int8_follows_float64_on_noisy_gradients(kind, options):
     names = ["steady", "zero mean", "half wake", "growing", "shrinking"]
     for regime, x in replay(kind, options, ["int8"], names)["int8"].items():
         assert not regimes.missed_targets(x, "int8"), regime
+
+
+def test_int8_adadelta_does_not_drift_under_a_constant_gradient():
+    result = replay(ss.Adadelta, {}, ["int8"], ["constant"], steps=6000)
+    assert not regimes.missed_targets(result["int8"]["constant"], "int8")

@@ -81,3 +81,22 @@ def test_what_sparse_state_cannot_do_is_refused():
         ss.Sparse(-1)
     with pytest.raises(ValueError, match="lamb cannot use Sparse"):
         ss.LAMB(state=ss.Sparse()).step(np.ones(5000), np.ones(5000))
+
+
+def test_a_state_with_min_bits_resumes_from_a_file(tmp_path):
+    first, second = (ss.Adadelta(state=ss.Sparse(), min_size=0) for _ in range(2))
+    param, grad = np.ones(300, "f"), np.float32(np.arange(300) % 3)
+    first.step(param, grad)
+    first.save(tmp_path / "state")
+    second.load(tmp_path / "state")
+    np.testing.assert_array_equal(second.step(param.copy(), grad), first.step(param, grad))
+
+
+@pytest.mark.parametrize("extra", ["peak:scalar", "row:sum:row", "param:residual"])
+def test_a_sparse_state_that_claims_more_than_moments_is_refused(extra):
+    optimizer = ss.AdamW(state=ss.Sparse(), min_size=0)
+    optimizer.step({"w": np.ones(300, "f")}, {"w": np.ones(300, "f")})
+    saved = optimizer.state_dict()
+    saved["parameters"]["w"]["states"] += f",{extra}"
+    with pytest.raises(ss.CheckpointError, match="sparse state cannot hold"):
+        ss.AdamW().load_state_dict(saved)

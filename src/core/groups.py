@@ -13,7 +13,7 @@ from .state.state_dict import check_rule, group_numbers, load_hyperparameters, s
 
 Group = dict[str, Any]
 #: A group's rule, and all of its hyperparameters and options of the state.
-Settings = tuple[Rule, Mapping[str, Any]]
+ResolvedGroup = tuple[Rule, Mapping[str, Any]]
 
 
 def copy_groups(groups: object) -> list[Group]:
@@ -34,26 +34,28 @@ def _patterns(group: Mapping[str, Any]) -> tuple[str, ...]:
     return tuple(patterns)
 
 
-def resolve(groups: Sequence[Group], own_rule: Rule, values: Mapping[str, Any]) -> list[Settings]:
+def resolve(
+    groups: Sequence[Group], own_rule: Rule, values: Mapping[str, Any]
+) -> list[ResolvedGroup]:
     """The settings of each group, and last those of the other parameters: the optimizer's `values`."""
-    settings: list[Settings] = []
+    resolved: list[ResolvedGroup] = []
     for group in groups:
-        rule = find_rule(group.get("rule", own_rule), [own_rule, *(it for it, _ in settings)])
+        rule = find_rule(group.get("rule", own_rule), [own_rule, *(it for it, _ in resolved)])
         known = {"params", "rule", *STATE_OPTIONS, *default_hyperparameters(rule)}
         if unknown := [key for key in group if key not in known]:
             fallback = f"a parameter group has {unknown[0]!r}; expected some of {sorted(known)}"
             raise ValueError(next(iter(other_rules_options(rule, unknown)), fallback))
         state = {name: values[name] for name in STATE_OPTIONS}
-        settings.append((rule, state | group_defaults(rule, own_rule, values) | group))
-    return [*settings, (own_rule, values)]
+        resolved.append((rule, state | group_defaults(rule, own_rule, values) | group))
+    return [*resolved, (own_rule, values)]
 
 
 def state_config(values: Mapping[str, Any]) -> StateConfig:
     return StateConfig(*map(values.__getitem__, STATE_OPTIONS))
 
 
-def validate(settings: Sequence[Settings]) -> None:
-    for rule, values in settings:
+def validate(resolved: Sequence[ResolvedGroup]) -> None:
+    for rule, values in resolved:
         validate_hyperparameters(rule, values)
         state_config(values)
 
@@ -96,7 +98,7 @@ class Assignment:
         return self._numbers
 
 
-def load_settings(
+def load_groups(
     groups: Sequence[Group], own_rule: Rule, values: Mapping[str, Any], stored: Mapping[str, Any]
 ) -> tuple[dict[str, Any], list[Group]]:
     """The optimizer's hyperparameters and its groups after loading a checkpoint."""

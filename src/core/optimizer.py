@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import itertools
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -29,7 +28,6 @@ from .rules.hyperparameters import (
 from .rules.rule import Rule
 from .runtime.backend import DeviceId
 from .runtime.device import Device
-from .runtime.launch import Scalars
 from .runtime.memory import location
 from .state.convert import decode_state
 from .state.estimate import MemoryEstimate, estimate_state
@@ -47,7 +45,7 @@ from .state.state_dict import (
     restore_state,
 )
 from .step.engine import Engine
-from .step.inputs import GroupConfig, GroupReader, StepInputs
+from .step.inputs import GroupConfig, GroupReaders, StepInputs
 from .step.report import StepReport, export_report, may_have_stepped, snapshot_report
 from .step.signals import DeferredSignals
 from .tree import Tree
@@ -64,9 +62,9 @@ def _read_again(
     return restore_state(ParamState(parameters[name]), device, layout, shared=False)
 
 
-def _group_config(settings: grouping.Settings) -> GroupConfig:
+def _group_config(resolved: grouping.ResolvedGroup) -> GroupConfig:
     """It does not check the hyperparameters' ranges, which only a step needs."""
-    rule, values = settings
+    rule, values = resolved
     static = split_plain_values(rule, export_hyperparameters(rule, values)).static
     return GroupConfig(rule, static, grouping.state_config(values))
 
@@ -104,11 +102,11 @@ class Optimizer:
         vars(self).update(given)
         vars(self).update(validate_hyperparameters(self.rule, vars(self)))
         self._groups = grouping.copy_groups(groups)
-        grouping.validate(self._settings())
+        grouping.validate(self._resolve_groups())
         StepOptions.of(self)
         self._states: dict[str, ParamState] = {}
         self._engine, self._assign = Engine(), grouping.Assignment()
-        self._readers: dict[int, GroupReader] = {}
+        self._readers = GroupReaders()
         #: Names from a checkpoint that have yet to meet the parameters.
         self._unconfirmed: set[str] = set()
 
@@ -117,14 +115,8 @@ class Optimizer:
         """The dicts that were passed as `groups`. A change to one holds from the next step."""
         return self._groups
 
-    def _settings(self) -> list[grouping.Settings]:
+    def _resolve_groups(self) -> list[grouping.ResolvedGroup]:
         return grouping.resolve(self._groups, self.rule, vars(self))
-
-    def _read_group(self, number: int, settings: grouping.Settings) -> tuple[GroupConfig, Scalars]:
-        (rule, values), reader = settings, self._readers.get(number)
-        if reader is None or reader.rule is not rule:
-            reader = self._readers[number] = GroupReader(rule)
-        return reader.read(values, DEFAULT_OPTIONS)
 
     @property
     def step_count(self) -> int:
@@ -198,22 +190,22 @@ class Optimizer:
         names, options = list(params), StepOptions.of(self)
         if self._unconfirmed:
             self._confirm(params, grads)
-        configs, scalars = map(
-            list, zip(*itertools.starmap(self._read_group, enumerate(self._settings())))
-        )
+        groups = enumerate(self._resolve_groups())
+        read = [self._readers[at, rule].read(own, DEFAULT_OPTIONS) for at, (rule, own) in groups]
+        configs, scalars = map(list, zip(*read))
         inputs = StepInputs(
-            names,
-            list(params.values()),
-            grads,
-            list(map(self._states.get, names)),
-            self._assign(self._groups, names),
-            None,
-            configs,
-            scalars,
-            options,
-            lambda index, state: self._states.__setitem__(names[index], state),
-            scaler,
-            divisor,
+            names=names,
+            params=list(params.values()),
+            grads=grads,
+            states=list(map(self._states.get, names)),
+            groups=self._assign(self._groups, names),
+            shards=None,
+            configs=configs,
+            scalars=scalars,
+            options=options,
+            store=lambda index, state: self._states.__setitem__(names[index], state),
+            scaler=scaler,
+            divisor=divisor,
         )
         self._engine.step(inputs)
         self._unconfirmed = set()
@@ -260,11 +252,10 @@ class Optimizer:
         Only each leaf's `shape` and `dtype` are read. With an `accumulator`, its sums are the
         gradients.
         """
-        configs, total, seen = list(map(_group_config, self._settings())), MemoryEstimate(), set()
-        leaves = tree.flatten(params)
-        for (name, param), number in zip(
-            leaves.items(), grouping.assign(self._groups, leaves, True)
-        ):
+        configs, leaves = list(map(_group_config, self._resolve_groups())), tree.flatten(params)
+        numbers = grouping.assign(self._groups, leaves, complete=True)
+        total, seen = MemoryEstimate(), set()
+        for (name, param), number in zip(leaves.items(), numbers):
             rule, static, config = configs[number]
             # One array under two names is one weight. One description may stand for many.
             if location(param, None) is not None and id(param) in seen:
@@ -308,9 +299,9 @@ class Optimizer:
     def _load(self, stored: Mapping[str, Any], shared: bool) -> None:
         check_outline(stored)
         with self._engine.lock:
-            values, groups = grouping.load_settings(self._groups, self.rule, vars(self), stored)
-            settings = grouping.resolve(groups, self.rule, vars(self) | values)
-            parameters, configs = stored["parameters"], list(map(_group_config, settings))
+            values, groups = grouping.load_groups(self._groups, self.rule, vars(self), stored)
+            resolved = grouping.resolve(groups, self.rule, vars(self) | values)
+            parameters, configs = stored["parameters"], list(map(_group_config, resolved))
             numbers = grouping.assign(groups, parameters.keys(), complete=False)
             states, load, budget = {}, OffloadingLoad(), ExpansionBudget()
             for (name, entries), config in zip(
@@ -373,7 +364,7 @@ class Optimizer:
             # A built-in rule goes by its name, as pickles name only what is public.
             state["_groups"] = [
                 group | {"rule": rule.name} if rule is RULES.get(rule.name) else group
-                for group, (rule, _) in zip(self._groups, self._settings())
+                for group, (rule, _) in zip(self._groups, self._resolve_groups())
             ]
             state[_PICKLED_STATES] = self._copy_states()  # Pickle reads them without the lock.
             return state | {"_engine": self.step_count, "last_step": export_report(self.last_step)}
@@ -387,7 +378,7 @@ class Optimizer:
             {**self.rule.defaults, **DEFAULT_OPTIONS, "_groups": [], **state},
             _states=states,
             _engine=engine,
-            _readers={},
+            _readers=GroupReaders(),
             _assign=grouping.Assignment(),
         )
 

@@ -13,7 +13,7 @@ from .step.signals import DeferredSignals
 from .tree import Tree
 
 
-class TwoModes(Optimizer):
+class ScheduleFreeOptimizer(Optimizer):
     """Adds `train` and `eval`. A checkpoint records the mode, so save the weights in the same one."""
 
     _is_training = True
@@ -27,7 +27,7 @@ class TwoModes(Optimizer):
         return self._switch(params, training=False)
 
     def _switch(self, params: Tree, training: bool) -> Tree:
-        leaves, settings = tree.flatten(params), self._settings()
+        leaves, resolved = tree.flatten(params), self._resolve_groups()
         with self._engine.lock, DeferredSignals():
             if training == self._is_training:
                 return params
@@ -40,7 +40,7 @@ class TwoModes(Optimizer):
                 check_movable(name, leaves[name], state)
             moved, backend = dict(leaves), chosen_backend(self.backend)
             for name, number in zip(states, grouping.assign(self._groups, states, complete=False)):
-                beta1 = settings[number][1]["betas"][0]
+                beta1 = resolved[number][1]["betas"][0]
                 moved[name] = move_weight(leaves[name], states[name], beta1, not training, backend)
             self._is_training = training
             return tree.updated(params, list(leaves.values()), list(moved.values()))

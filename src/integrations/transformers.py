@@ -9,7 +9,7 @@ from .. import optim
 from ..core.gradients.store import GradientFormat, GradientStore
 from ..core.quantization.formats import Sparse
 from ..core.rules.hyperparameters import split_hyperparameters
-from ..core.rules.rule import norm_terms
+from ..core.rules.rule import needs_whole_tensors
 from ..optim.sharding import any_dtensor
 from .trainer_callback import OptimizerFactory, SlimstepCallback, flattening_wrapper
 
@@ -77,10 +77,10 @@ def _refuse_other_optimizer(trainer: Trainer, factory: object) -> None:
         raise ValueError('the DeepSpeed config names an optimizer; remove its "optimizer" entry')
 
 
-def _needs_whole_tensors(optimizer: optim.Optimizer) -> bool:
+def _has_whole_tensor_rule(optimizer: optim.Optimizer) -> bool:
     groups = optimizer.param_groups
     return any(
-        rule.matrix or rule.factors or norm_terms(rule, split_hyperparameters(rule, group).static)
+        needs_whole_tensors(rule, split_hyperparameters(rule, group).static)
         for rule, group in zip(map(optimizer._rules.of, groups), groups)
     )
 
@@ -95,7 +95,7 @@ def _check_flat_slices(
     conflicts = {
         "cautious=True": options.get("cautious"),
         # A schedule-free `eval()` would move the slices, which need not be the model's weights.
-        type(optimizer).__name__: _needs_whole_tensors(optimizer) or hasattr(optimizer, "eval"),
+        type(optimizer).__name__: _has_whole_tensor_rule(optimizer) or hasattr(optimizer, "eval"),
         "gradients=": options["gradients"] is not None,
         "max_grad_norm= (set it in the TrainingArguments)": "max_grad_norm" in options,
         "nonfinite=": optimizer.nonfinite != "mask",

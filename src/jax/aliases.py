@@ -5,7 +5,7 @@ from typing import Any, TypeAlias, Unpack
 import optax
 
 from . import scalings
-from .options import Options, Settings, decay_rate, refuse_dtypes, with_options
+from .options import Options, StageConfig, decay_rate, refuse_dtypes, with_options
 from .scalings import Rate
 from .transformation import optimizer
 
@@ -37,9 +37,9 @@ def adam(
 ) -> Transformation:
     """`optax.adam` with compressed state. The update is −lr · m̂ / (√(v̂ + eps_root) + eps)."""
     refuse_dtypes(mu_dtype=mu_dtype)
-    settings = Settings.of(options)
-    scaling = scalings.scale_by_adam(settings, b1, b2, eps, eps_root, nesterov)
-    return optimizer(settings, scaling, optax.scale_by_learning_rate(learning_rate))
+    config = StageConfig.of(options)
+    scaling = scalings.scale_by_adam(config, b1, b2, eps, eps_root, nesterov)
+    return optimizer(config, scaling, optax.scale_by_learning_rate(learning_rate))
 
 
 @with_options
@@ -67,9 +67,9 @@ def adamw(
         True
     """
     refuse_dtypes(mu_dtype=mu_dtype)
-    settings = Settings.of(options)
-    scaling = scalings.scale_by_adam(settings, b1, b2, eps, eps_root, nesterov)
-    return optimizer(settings, scaling, *decay_and_descent(learning_rate, weight_decay, mask))
+    config = StageConfig.of(options)
+    scaling = scalings.scale_by_adam(config, b1, b2, eps, eps_root, nesterov)
+    return optimizer(config, scaling, *decay_and_descent(learning_rate, weight_decay, mask))
 
 
 @with_options
@@ -121,9 +121,9 @@ def amsgrad(
 ) -> Transformation:
     """`optax.amsgrad` with compressed state: `adam` with the running maximum of v̂."""
     refuse_dtypes(mu_dtype=mu_dtype)
-    settings, debias = Settings.of(options), (bias_correction_mu, bias_correction_nu)
-    scaling = scalings.scale_by_amsgrad(settings, b1, b2, eps, eps_root, *debias)
-    return optimizer(settings, scaling, optax.scale_by_learning_rate(learning_rate))
+    config, debias = StageConfig.of(options), (bias_correction_mu, bias_correction_nu)
+    scaling = scalings.scale_by_amsgrad(config, b1, b2, eps, eps_root, *debias)
+    return optimizer(config, scaling, optax.scale_by_learning_rate(learning_rate))
 
 
 @with_options
@@ -139,9 +139,9 @@ def radam(
     **options: Unpack[Options],
 ) -> Transformation:
     """`optax.radam` with compressed state: momentum alone, until v̂ can be trusted."""
-    settings = Settings.of(options)
-    scaling = scalings.scale_by_radam(settings, b1, b2, eps, eps_root, threshold, nesterov)
-    return optimizer(settings, scaling, optax.scale_by_learning_rate(learning_rate))
+    config = StageConfig.of(options)
+    scaling = scalings.scale_by_radam(config, b1, b2, eps, eps_root, threshold, nesterov)
+    return optimizer(config, scaling, optax.scale_by_learning_rate(learning_rate))
 
 
 @with_options
@@ -153,9 +153,9 @@ def adamax(
     **options: Unpack[Options],
 ) -> Transformation:
     """`optax.adamax` with compressed state: u = max(b2 · u, abs(g) + eps), and −lr · m̂ / u."""
-    settings = Settings.of(options)
-    scaling = scalings.scale_by_adamax(settings, b1, b2, eps)
-    return optimizer(settings, scaling, optax.scale_by_learning_rate(learning_rate))
+    config = StageConfig.of(options)
+    scaling = scalings.scale_by_adamax(config, b1, b2, eps)
+    return optimizer(config, scaling, optax.scale_by_learning_rate(learning_rate))
 
 
 @with_options
@@ -169,9 +169,9 @@ def adamaxw(
     **options: Unpack[Options],
 ) -> Transformation:
     """`optax.adamaxw` with compressed state: `adamax`'s update, less lr · weight_decay · p."""
-    settings = Settings.of(options)
-    scaling = scalings.scale_by_adamax(settings, b1, b2, eps)
-    return optimizer(settings, scaling, *decay_and_descent(learning_rate, weight_decay, mask))
+    config = StageConfig.of(options)
+    scaling = scalings.scale_by_adamax(config, b1, b2, eps)
+    return optimizer(config, scaling, *decay_and_descent(learning_rate, weight_decay, mask))
 
 
 @with_options
@@ -190,9 +190,9 @@ def ademamix(
 ) -> Transformation:
     """`optax.contrib.ademamix` with compressed state: `adamw` with alpha times a slow average."""
     refuse_dtypes(mu_dtype=mu_dtype)
-    settings = Settings.of(options)
-    scaling = scalings.scale_by_ademamix(settings, b1, b2, b3, alpha, eps, eps_root)
-    return optimizer(settings, scaling, *decay_and_descent(learning_rate, weight_decay, mask))
+    config = StageConfig.of(options)
+    scaling = scalings.scale_by_ademamix(config, b1, b2, b3, alpha, eps, eps_root)
+    return optimizer(config, scaling, *decay_and_descent(learning_rate, weight_decay, mask))
 
 
 @with_options
@@ -207,10 +207,10 @@ def lamb(
     **options: Unpack[Options],
 ) -> Transformation:
     """`optax.lamb` with compressed state: `adamw`'s update, scaled to a norm of lr · ‖p‖."""
-    settings = Settings.of(options)
-    scaling = scalings.scale_by_adam(settings, b1, b2, eps, eps_root)
+    config = StageConfig.of(options)
+    scaling = scalings.scale_by_adam(config, b1, b2, eps, eps_root)
     decayed, descent = decay_and_descent(learning_rate, weight_decay, mask)
-    return optimizer(settings, scaling, decayed, optax.scale_by_trust_ratio(), descent)
+    return optimizer(config, scaling, decayed, optax.scale_by_trust_ratio(), descent)
 
 
 @with_options
@@ -225,17 +225,17 @@ def lion(
 ) -> Transformation:
     """`optax.lion` with compressed state. The direction is sign(b1 · m + (1 − b1) · g)."""
     refuse_dtypes(mu_dtype=mu_dtype)
-    settings = Settings.of(options)
-    scaling = scalings.scale_by_lion(settings, b1, b2)
-    return optimizer(settings, scaling, *decay_and_descent(learning_rate, weight_decay, mask))
+    config = StageConfig.of(options)
+    scaling = scalings.scale_by_lion(config, b1, b2)
+    return optimizer(config, scaling, *decay_and_descent(learning_rate, weight_decay, mask))
 
 
 def _momentum(
-    settings: Settings, momentum: Any, nesterov: bool, learning_rate: Rate = None
+    config: StageConfig, momentum: Any, nesterov: bool, learning_rate: Rate = None
 ) -> optax.GradientTransformation:
     if momentum is None:
         return optax.identity()
-    return scalings.trace(settings, momentum, nesterov, learning_rate)
+    return scalings.trace(config, momentum, nesterov, learning_rate)
 
 
 @with_options
@@ -248,9 +248,9 @@ def sgd(
 ) -> Transformation:
     """`optax.sgd` with compressed state: m = momentum · m + g, and the update is −lr · m."""
     refuse_dtypes(accumulator_dtype=accumulator_dtype)
-    settings = Settings.of(options)
-    stages = _momentum(settings, momentum, nesterov), optax.scale_by_learning_rate(learning_rate)
-    return optimizer(settings, *stages, masks_first=momentum is not None)
+    config = StageConfig.of(options)
+    stages = _momentum(config, momentum, nesterov), optax.scale_by_learning_rate(learning_rate)
+    return optimizer(config, *stages, masks_first=momentum is not None)
 
 
 @with_options
@@ -266,12 +266,12 @@ def lars(
     **options: Unpack[Options],
 ) -> Transformation:
     """`optax.lars` with compressed state. Momentum applies after the learning rate."""
-    settings = Settings.of(options)
+    config = StageConfig.of(options)
     decayed, descent = decay_and_descent(learning_rate, weight_decay, weight_decay_mask)
     trust = optax.scale_by_trust_ratio(trust_coefficient=trust_coefficient, eps=eps)
-    trace = scalings.trace(settings, momentum, nesterov, learning_rate)
+    trace = scalings.trace(config, momentum, nesterov, learning_rate)
     stages = decayed, optax.masked(trust, trust_ratio_mask), descent, trace
-    return optimizer(settings, *stages, masks_first=False)
+    return optimizer(config, *stages, masks_first=False)
 
 
 @with_options
@@ -288,13 +288,13 @@ def rmsprop(
     **options: Unpack[Options],
 ) -> Transformation:
     """`optax.rmsprop` with compressed state: −lr · g / √(v + eps), and then any momentum."""
-    settings, flags = Settings.of(options), (eps_in_sqrt, centered, bias_correction)
+    config, flags = StageConfig.of(options), (eps_in_sqrt, centered, bias_correction)
     rate = decay_rate(decay, "decay", 0.9)
     return optimizer(
-        settings,
-        scalings.scale_by_rms(settings, rate, eps, initial_scale, *flags),
+        config,
+        scalings.scale_by_rms(config, rate, eps, initial_scale, *flags),
         optax.scale_by_learning_rate(learning_rate),
-        _momentum(settings, momentum, nesterov, learning_rate),
+        _momentum(config, momentum, nesterov, learning_rate),
     )
 
 
@@ -306,9 +306,9 @@ def adagrad(
     **options: Unpack[Options],
 ) -> Transformation:
     """`optax.adagrad` with compressed state. The update is −lr · g / √(initial + Σ g² + eps)."""
-    settings = Settings.of(options)
-    scaling = scalings.scale_by_rss(settings, initial_accumulator_value, eps)
-    return optimizer(settings, scaling, optax.scale_by_learning_rate(learning_rate))
+    config = StageConfig.of(options)
+    scaling = scalings.scale_by_rss(config, initial_accumulator_value, eps)
+    return optimizer(config, scaling, optax.scale_by_learning_rate(learning_rate))
 
 
 @with_options
@@ -321,7 +321,7 @@ def adadelta(
     **options: Unpack[Options],
 ) -> Transformation:
     """`optax.adadelta` with compressed state: −lr · g · RMS(earlier directions) / RMS(g)."""
-    settings = Settings.of(options)
+    config = StageConfig.of(options)
     decayed, descent = decay_and_descent(learning_rate, weight_decay, weight_decay_mask)
-    scaling = scalings.scale_by_adadelta(settings, rho, eps)
-    return optimizer(settings, decayed, scaling, descent, masks_first=False)
+    scaling = scalings.scale_by_adadelta(config, rho, eps)
+    return optimizer(config, decayed, scaling, descent, masks_first=False)

@@ -11,7 +11,7 @@ from ..core.arrays import Array, Scalar
 from . import scalings
 from .aliases import Mask, Transformation
 from .conversion import Conversion, Pending, is_converting, mismatch
-from .options import Options, Settings, number, refuse_dtypes, with_options
+from .options import Options, StageConfig, number, refuse_dtypes, with_options
 from .scalings import Rate
 from .transformation import optimizer, widened
 
@@ -24,7 +24,7 @@ class _Unfactored(NamedTuple):
 
 
 def _scale_by_factored_rms(
-    settings: Settings, factored: bool, exponent: Any, offset: Any, least_length: int, eps: Any
+    config: StageConfig, factored: bool, exponent: Any, offset: Any, least_length: int, eps: Any
 ) -> optax.GradientTransformation:
     exponent, eps = number(exponent, "decay_rate"), number(eps, "eps")
 
@@ -40,7 +40,7 @@ def _scale_by_factored_rms(
         "factored": optax.GradientTransformation(
             lambda params: jax.tree.map(widened, factors.init(params)), factors.update
         ),
-        "whole": scalings.scale_by_rms(settings, rate, eps),
+        "whole": scalings.scale_by_rms(config, rate, eps),
     }
     both = optax.partition(parts, lambda params: jax.tree.map(label, params))
 
@@ -86,8 +86,8 @@ def adafactor(
 ) -> Transformation:
     """`optax.adafactor`, with its momentum and its unfactored averages compressed."""
     refuse_dtypes(dtype_momentum=None if dtype_momentum == jnp.float32 else dtype_momentum)
-    settings, arguments = Settings.of(options), (decay_rate, decay_offset, min_dim_size_to_factor)
-    stages = [_scale_by_factored_rms(settings, factored, *arguments, eps)]
+    config, arguments = StageConfig.of(options), (decay_rate, decay_offset, min_dim_size_to_factor)
+    stages = [_scale_by_factored_rms(config, factored, *arguments, eps)]
     if clipping_threshold is not None:
         stages.append(optax.clip_by_block_rms(clipping_threshold))
     if learning_rate is not None:
@@ -95,7 +95,7 @@ def adafactor(
     if multiply_by_parameter_scale:
         stages.append(optax.scale_by_param_block_rms())
     if momentum is not None:
-        stages.append(scalings.ema(settings, momentum))
+        stages.append(scalings.ema(config, momentum))
     if weight_decay_rate is not None:
         stages.append(optax.add_decayed_weights(weight_decay_rate, weight_decay_mask))
-    return optimizer(settings, *stages, optax.scale(-1), masks_first=False)
+    return optimizer(config, *stages, optax.scale(-1), masks_first=False)

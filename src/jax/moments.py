@@ -20,7 +20,7 @@ from ..core.rules.hyperparameters import default_hyperparameters, split_plain_va
 from ..core.rules.safety import unsafe_format_warnings
 from .conversion import Conversion, Pending, Source, is_converting
 from .kernels import Program, Scaling, is_zero
-from .options import Settings
+from .options import StageConfig
 from .portable import Scalars
 from .sharding import shard_counts
 from .step import CompressedStep
@@ -52,7 +52,7 @@ def _as_array(x: Any) -> Array:
 @dataclasses.dataclass
 class _Stage:
     scaling: Scaling
-    settings: Settings
+    config: StageConfig
     hyper: Mapping[str, Any]
     scalars: Callable[[Array], Scalars]
     source: Source
@@ -72,7 +72,7 @@ class _Stage:
             for path, x in jax.tree.leaves_with_path(value)
             if not isinstance(x, bool)
         }
-        formats = DENSE if callable(self.settings.state) else (str(self.settings.state),)
+        formats = DENSE if callable(self.config.state) else (str(self.config.state),)
         self._encodings = [Encoding(it, self._plain.static.states) for it in (*formats, *EXACT)]
         self._names = sorted({name for it in self._encodings for name in stored_buffers(it)})
 
@@ -82,10 +82,10 @@ class _Stage:
             float_dtype(param, f"parameter {name!r}")
         # Equinox passes integer buffers along with the weights, and gives them no gradient.
         trains = jnp.issubdtype(param.dtype, jnp.floating)
-        format = self.settings.format(name, param) if trains else "fp32"
+        format = self.config.format(name, param) if trains else "fp32"
         encoding, tiling = Encoding(format, self._plain.static.states), None
         if param.ndim and param.size:
-            tiling = choose_tiling(param.shape, encoding.block, self.settings.shard_count)
+            tiling = choose_tiling(param.shape, encoding.block, self.config.shard_count)
         messages = unsafe_format_warnings(self.scaling.rule, self._plain, [format])
         counts = shard_counts(param)
         if tiling and encoding.format not in EXACT and any(map(int.__mod__, tiling.grid, counts)):
@@ -148,8 +148,8 @@ class _Stage:
             except ValueError as error:
                 raise ValueError(f"the state of {name!r} {error}") from None
             if tiling:
-                key = self.settings.noise_key(self.scaling.rule.name, at)
-                step = CompressedStep(program, encoding, tiling, self.settings.may_fuse)
+                key = self.config.noise_key(self.scaling.rule.name, at)
+                step = CompressedStep(program, encoding, tiling, self.config.may_fuse)
                 directions[at], new = step(grad, arrays, key, narrow)
             else:
                 given = scalars if encoding.format == "fp64" else narrow
@@ -163,7 +163,7 @@ class _Stage:
 
 def compressed(
     scaling: Scaling,
-    settings: Settings,
+    config: StageConfig,
     hyper: Mapping[str, Any],
     source: Source,
     scalars: Callable[[Array], Scalars] = lambda count: {},
@@ -173,5 +173,5 @@ def compressed(
     `hyper` has hyperparameters of the scaling's rule, which may be traced. `scalars` gives others,
     or replaces those, for the step's number, counted from 1.
     """
-    stage = _Stage(scaling, settings, hyper, scalars, source)
+    stage = _Stage(scaling, config, hyper, scalars, source)
     return optax.GradientTransformation(stage.init, stage.update)

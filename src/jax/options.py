@@ -48,22 +48,23 @@ Args:
 """.format_map(_DEFAULTS)
 
 
-def with_options(function: Function) -> Function:
-    """Show each option in a function's signature and docstring.
+def spell_out_keywords(function: Any, options: type, **defaults: Any) -> None:
+    """Replace `**options` in a function's signature by the keys of a TypedDict.
 
-    `optax.inject_hyperparams` reads the signature, and would trace any number that it found there.
+    A default is None unless given: `optax.inject_hyperparams` would trace any number that it found.
     """
-    *named, _ = inspect.signature(function).parameters.values()
+    signature, keyword = inspect.signature(function), inspect.Parameter.KEYWORD_ONLY
+    *named, _ = signature.parameters.values()
     named += [
-        inspect.Parameter(
-            name,
-            inspect.Parameter.KEYWORD_ONLY,
-            default=_DEFAULTS[name] if name == "state" else None,
-            annotation=kind,
-        )
-        for name, kind in Options.__annotations__.items()
+        inspect.Parameter(name, keyword, default=defaults.get(name), annotation=kind)
+        for name, kind in options.__annotations__.items()
     ]
-    function.__signature__ = inspect.signature(function).replace(parameters=named)  # type: ignore[attr-defined]
+    function.__signature__ = signature.replace(parameters=named)
+
+
+def with_options(function: Function) -> Function:
+    """Show each option in a function's signature and docstring."""
+    spell_out_keywords(function, Options, state=_DEFAULTS["state"])
     function.__doc__ = f"{inspect.cleandoc(function.__doc__ or '')}\n{_DOCUMENTATION}"
     return function
 
@@ -90,7 +91,7 @@ def _count(value: Any, name: str, least: int = 0) -> int:
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings:
+class StageConfig:
     """The options, checked. An update needs none of the numbers to be concrete."""
 
     state: StateOption
@@ -100,7 +101,7 @@ class Settings:
     seed: Scalar
 
     @classmethod
-    def of(cls, options: Options) -> "Settings":
+    def of(cls, options: Options) -> "StageConfig":
         if unknown := options.keys() - _DEFAULTS.keys():
             raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
         given = {name: x for name, x in options.items() if x is not None or name == "state"}

@@ -8,7 +8,7 @@ import optax
 
 from . import scalings
 from .aliases import Mask, Transformation, decay_and_descent
-from .options import Options, Settings, refuse_dtypes, with_options
+from .options import Options, StageConfig, refuse_dtypes, with_options
 from .scalings import Rate
 from .sharding import as_auto
 from .transformation import optimizer
@@ -55,7 +55,7 @@ def muon(
 ) -> Transformation:
     """`optax.contrib.muon` with compressed state. Matrices are (in, out); other leaves get `adamw`."""
     refuse_dtypes(mu_dtype=mu_dtype)
-    settings, given = Settings.of(options), muon_weight_dimension_numbers
+    config, given = StageConfig.of(options), muon_weight_dimension_numbers
 
     def labels(params: Any) -> Any:
         if given is None:
@@ -79,13 +79,13 @@ def muon(
     adam_rate = learning_rate if adam_learning_rate is None else adam_learning_rate
     parts = {
         "muon": optax.chain(
-            scalings.muon_momentum(settings, beta, nesterov),
+            scalings.muon_momentum(config, beta, nesterov),
             orthogonalise,
             *decay_and_descent(learning_rate, weight_decay, weight_decay_mask),
         ),
         "adam": optax.chain(
-            scalings.scale_by_adam(settings, adam_b1, adam_b2, eps, adam_eps_root, nesterov),
+            scalings.scale_by_adam(config, adam_b1, adam_b2, eps, adam_eps_root, nesterov),
             *decay_and_descent(adam_rate, adam_weight_decay, None),
         ),
     }
-    return optimizer(settings, optax.partition(parts, labels))
+    return optimizer(config, optax.partition(parts, labels))

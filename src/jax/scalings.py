@@ -22,7 +22,7 @@ from ..core.rules.rule import Moments, Rule
 from .conversion import Source
 from .kernels import Scaling, is_zero
 from .moments import compressed
-from .options import Settings, decay_rate, number
+from .options import StageConfig, decay_rate, number
 from .portable import Scalars
 
 #: A number, or a schedule that maps the count of earlier steps to one.
@@ -103,7 +103,7 @@ def _adam_numbers(b1: Any, b2: Any, eps: Any, eps_root: Any) -> tuple[Scalar, ..
 
 
 def scale_by_adam(
-    settings: Settings, b1: Any, b2: Any, eps: Any, eps_root: Any, nesterov: bool = False
+    config: StageConfig, b1: Any, b2: Any, eps: Any, eps_root: Any, nesterov: bool = False
 ) -> optax.GradientTransformation:
     b1, b2, eps, eps_root = _adam_numbers(b1, b2, eps, eps_root)
 
@@ -113,11 +113,11 @@ def scale_by_adam(
 
     is_ratio = not nesterov and is_zero(eps_root)
     scaling = Scaling(rules.ADAM, _normalised, factor=_debiasing if is_ratio else None)
-    return compressed(scaling, settings, {"betas": (b1, b2)}, _ADAM_SOURCE, scalars)
+    return compressed(scaling, config, {"betas": (b1, b2)}, _ADAM_SOURCE, scalars)
 
 
 def scale_by_radam(
-    settings: Settings, b1: Any, b2: Any, eps: Any, eps_root: Any, threshold: Any, nesterov: bool
+    config: StageConfig, b1: Any, b2: Any, eps: Any, eps_root: Any, threshold: Any, nesterov: bool
 ) -> optax.GradientTransformation:
     b1, b2, eps, eps_root = _adam_numbers(b1, b2, eps, eps_root)
     threshold, limit = number(threshold, "threshold"), 2.0 / (1.0 - b2) - 1.0
@@ -133,11 +133,11 @@ def scale_by_radam(
         }
 
     scaling = Scaling(rules.ADAM, _rectified)
-    return compressed(scaling, settings, {"betas": (b1, b2)}, _ADAM_SOURCE, scalars)
+    return compressed(scaling, config, {"betas": (b1, b2)}, _ADAM_SOURCE, scalars)
 
 
 def scale_by_amsgrad(
-    settings: Settings, b1: Any, b2: Any, eps: Any, eps_root: Any, debias_m: bool, debias_v: bool
+    config: StageConfig, b1: Any, b2: Any, eps: Any, eps_root: Any, debias_m: bool, debias_v: bool
 ) -> optax.GradientTransformation:
     b1, b2, eps, eps_root = _adam_numbers(b1, b2, eps, eps_root)
 
@@ -162,11 +162,11 @@ def scale_by_amsgrad(
         functools.partial(debiased, names=("v", "vmax")),
     )
     scaling = Scaling(rules.ADAM, _normalised, _debiased_maximum)
-    return compressed(scaling, settings, {"betas": (b1, b2), "amsgrad": True}, source, scalars)
+    return compressed(scaling, config, {"betas": (b1, b2), "amsgrad": True}, source, scalars)
 
 
 def scale_by_ademamix(
-    settings: Settings, b1: Any, b2: Any, b3: Rate, alpha: Rate, eps: Any, eps_root: Any
+    config: StageConfig, b1: Any, b2: Any, b3: Rate, alpha: Rate, eps: Any, eps_root: Any
 ) -> optax.GradientTransformation:
     b1, b2, eps, eps_root = _adam_numbers(b1, b2, eps, eps_root)
     b3 = b3 if callable(b3) else decay_rate(b3, "b3", 0.9999)
@@ -180,11 +180,9 @@ def scale_by_ademamix(
             "alpha": at_step(alpha, count),
         }
 
-    scaling, source = (
-        Scaling(rules.ADEMAMIX, _normalised),
-        Source({"m": "m1", "v": "nu", "slow": "m2"}),
-    )
-    return compressed(scaling, settings, {"betas": (b1, b2, b3)}, source, scalars)
+    scaling = Scaling(rules.ADEMAMIX, _normalised)
+    source = Source({"m": "m1", "v": "nu", "slow": "m2"})
+    return compressed(scaling, config, {"betas": (b1, b2, b3)}, source, scalars)
 
 
 @functools.cache
@@ -196,31 +194,33 @@ def _own_direction(rule: Rule) -> Scaling:
 _UNIT_STEP = {"lr": -1.0, "weight_decay": 0.0}
 
 
-def scale_by_lion(settings: Settings, b1: Any, b2: Any) -> optax.GradientTransformation:
+def scale_by_lion(config: StageConfig, b1: Any, b2: Any) -> optax.GradientTransformation:
     hyper = {"betas": (decay_rate(b1, "b1", 0.9, 1), decay_rate(b2, "b2", 0.99, 1)), **_UNIT_STEP}
-    return compressed(_own_direction(rules.LION), settings, hyper, Source({"m": "mu"}))
+    return compressed(_own_direction(rules.LION), config, hyper, Source({"m": "mu"}))
 
 
-def scale_by_adadelta(settings: Settings, rho: Any, eps: Any) -> optax.GradientTransformation:
+def scale_by_adadelta(config: StageConfig, rho: Any, eps: Any) -> optax.GradientTransformation:
     hyper = {"rho": decay_rate(rho, "rho", 0.9, 1), "eps": number(eps, "eps"), **_UNIT_STEP}
     source = Source({"v": "e_g", "u": "e_x"})
-    return compressed(_own_direction(rules.ADADELTA), settings, hyper, source)
+    return compressed(_own_direction(rules.ADADELTA), config, hyper, source)
 
 
 def _over_peak(xp: Namespace, grad: Array, old: Moments, new: Moments, h: Hyper) -> Array:
     return h.m_weight * (new["m"] / xp.sqrt(new["v"]))
 
 
-def scale_by_adamax(settings: Settings, b1: Any, b2: Any, eps: Any) -> optax.GradientTransformation:
+def scale_by_adamax(
+    config: StageConfig, b1: Any, b2: Any, eps: Any
+) -> optax.GradientTransformation:
     b1, b2, eps, _ = _adam_numbers(b1, b2, eps, 0.0)
     source = Source(_ADAM_SOURCE.fields, lambda it, count: {"m": it["m"], "v": it["v"] ** 2})
     scalars = functools.partial(_momentum_weights, b1, nesterov=False)
     hyper = {"betas": (b1, b2), "eps": eps}
-    return compressed(Scaling(rules.ADAMAX, _over_peak), settings, hyper, source, scalars)
+    return compressed(Scaling(rules.ADAMAX, _over_peak), config, hyper, source, scalars)
 
 
 def trace(
-    settings: Settings, momentum: Any, nesterov: bool, learning_rate: Rate = None
+    config: StageConfig, momentum: Any, nesterov: bool, learning_rate: Rate = None
 ) -> optax.GradientTransformation:
     """`optax.trace`. Give `learning_rate` if the gradients have already been multiplied by it."""
     momentum = decay_rate(momentum, "momentum", 0.9, 1)
@@ -234,7 +234,7 @@ def trace(
         return {"momentum": momentum, **dict(zip(("m_weight", "grad_weight"), weights))}
 
     source = Source({"m": "trace"}, from_flat=from_flat)
-    return compressed(Scaling(rules.SGD, _momentum), settings, _keeping(momentum), source, scalars)
+    return compressed(Scaling(rules.SGD, _momentum), config, _keeping(momentum), source, scalars)
 
 
 def _keeping(momentum: Scalar) -> dict[str, float]:
@@ -246,20 +246,20 @@ def _average(xp: Namespace, grad: Array, old: Moments, h: Hyper) -> Moments:
     return {"m": h.momentum * old["m"] + (1 - h.momentum) * grad}
 
 
-def ema(settings: Settings, momentum: Any) -> optax.GradientTransformation:
+def ema(config: StageConfig, momentum: Any) -> optax.GradientTransformation:
     """`optax.ema`, without debiasing."""
     momentum = decay_rate(momentum, "momentum", 0.9)
     scalars = {"momentum": momentum, "m_weight": 1.0, "grad_weight": 0.0}
     scaling, source = Scaling(rules.SGD, _momentum, _average), Source({"m": "ema"})
-    return compressed(scaling, settings, _keeping(momentum), source, lambda count: scalars)
+    return compressed(scaling, config, _keeping(momentum), source, lambda count: scalars)
 
 
-def muon_momentum(settings: Settings, beta: Any, nesterov: bool) -> optax.GradientTransformation:
+def muon_momentum(config: StageConfig, beta: Any, nesterov: bool) -> optax.GradientTransformation:
     """What `optax.contrib.scale_by_muon` goes on to orthogonalise."""
     beta = decay_rate(beta, "beta", 0.95)
     scalars = functools.partial(_momentum_weights, beta, nesterov=nesterov)
     scaling = Scaling(rules.MUON, _momentum)
-    return compressed(scaling, settings, {"momentum": beta}, Source({"m": "mu"}), scalars)
+    return compressed(scaling, config, {"momentum": beta}, Source({"m": "mu"}), scalars)
 
 
 def _from_initial_scale(xp: Namespace, grad: Array, old: Moments, h: Hyper) -> Moments:
@@ -277,7 +277,7 @@ def _over_rms(xp: Namespace, grad: Array, old: Moments, new: Moments, h: Hyper) 
 
 
 def scale_by_rms(
-    settings: Settings,
+    config: StageConfig,
     rate: Scalar | Callable[[Array], Scalar],
     eps: Any,
     initial_scale: Any = 0.0,
@@ -304,14 +304,14 @@ def scale_by_rms(
     source = Source({"v": "nu", "mean": "mu"}, variance) if centered else Source({"v": "nu"})
     scaling = Scaling(rules.RMSPROP, _over_rms, _from_initial_scale)
     hyper = {"alpha": rate, "eps": eps, "centered": bool(centered)}
-    return compressed(scaling, settings, hyper, source, scalars)
+    return compressed(scaling, config, hyper, source, scalars)
 
 
 def _over_root_sum(xp: Namespace, grad: Array, old: Moments, new: Moments, h: Hyper) -> Array:
     return grad / xp.sqrt(new["sum"] + h.floor)
 
 
-def scale_by_rss(settings: Settings, initial: Any, eps: Any) -> optax.GradientTransformation:
+def scale_by_rss(config: StageConfig, initial: Any, eps: Any) -> optax.GradientTransformation:
     """The initial value is not stored, as in the core's Adagrad."""
     initial = number(initial, "initial_accumulator_value")
     scalars = {"floor": SCALARS.maximum(initial + number(eps, "eps"), _TINY)}
@@ -320,4 +320,4 @@ def scale_by_rss(settings: Settings, initial: Any, eps: Any) -> optax.GradientTr
         lambda moments, count: {"sum": jnp.maximum(moments["sum"] - initial, 0.0)},
     )
     scaling = Scaling(rules.ADAGRAD, _over_root_sum)
-    return compressed(scaling, settings, {}, source, lambda count: scalars)
+    return compressed(scaling, config, {}, source, lambda count: scalars)

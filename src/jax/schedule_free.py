@@ -22,7 +22,7 @@ from .aliases import Transformation, decay_and_descent
 from .conversion import Conversion, Pending, Source, is_converting, mismatch
 from .kernels import Scaling
 from .moments import CompressedMoments, compressed
-from .options import Options, Settings, decay_rate, number, refuse_dtypes, with_options
+from .options import Options, StageConfig, decay_rate, number, refuse_dtypes, with_options
 from .scalings import Rate
 from .storage import decode, read_layout
 from .transformation import optimizer, widened
@@ -61,12 +61,10 @@ _AVERAGING = Scaling(
 
 
 def _schedule_free(
-    settings: Settings, base: Transformation, learning_rate: Rate, b1: Scalar, power: Scalar
+    config: StageConfig, base: Transformation, learning_rate: Rate, b1: Scalar, power: Scalar
 ) -> Transformation:
     def averaging(share: Scalar) -> optax.GradientTransformation:
-        return compressed(
-            _AVERAGING, settings, {"b1": b1, "share": share}, Source({"lead": "lead"})
-        )
+        return compressed(_AVERAGING, config, {"b1": b1, "share": share}, Source({"lead": "lead"}))
 
     def convert(params: Any, new: ScheduleFreeState, conversion: Conversion) -> Any:
         if not isinstance(old := conversion.old, optax.contrib.ScheduleFreeState):
@@ -111,18 +109,18 @@ def schedule_free_adamw(
     Evaluate the model with `schedule_free_eval_params`.
     """
     refuse_dtypes(state_dtype=state_dtype)
-    settings, b1 = Settings.of(options), decay_rate(b1, "b1", 0.9, 1)
+    config, b1 = StageConfig.of(options), decay_rate(b1, "b1", 0.9, 1)
     if isinstance(b1, float) and b1 == 0:
         raise ValueError("b1 must be above 0, or the weights say nothing of their average")
     if warmup_steps is not None:
         learning_rate = optax.warmup_constant_schedule(0, learning_rate, warmup_steps)
     rate = decay_rate(b2, "b2", 0.999)
     base = optax.chain(
-        scalings.scale_by_rms(settings, rate, eps, eps_in_sqrt=False, bias_correction=True),
+        scalings.scale_by_rms(config, rate, eps, eps_in_sqrt=False, bias_correction=True),
         *decay_and_descent(learning_rate, weight_decay, None),
     )
     power = number(weight_lr_power, "weight_lr_power")
-    return optimizer(settings, _schedule_free(settings, base, learning_rate, b1, power))
+    return optimizer(config, _schedule_free(config, base, learning_rate, b1, power))
 
 
 def _is_state(node: object) -> bool:

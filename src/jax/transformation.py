@@ -11,7 +11,7 @@ from ..core.arrays import Array, Scalar, dtype_name
 from ..core.kernels.ops import Ops
 from ..core.quantization.rounding import MAX_STREAMS, TICKS, Dither, round_to_16_bits
 from .conversion import Conversion, Pending, is_converting
-from .options import Settings
+from .options import StageConfig
 from .portable import flat_index
 
 _NARROW = ("float16", "bfloat16")
@@ -46,7 +46,7 @@ class _RowOps(Ops):
         return window + self._columns
 
 
-def _landing(update: Array, param: Array, key: Scalar, step: Array) -> Array:
+def _rounded_update(update: Array, param: Array, key: Scalar, step: Array) -> Array:
     """The update that takes a 16-bit weight to the stochastic rounding of its new value.
 
     It is exact in the weight's own dtype too, unless the weight is at least halved or doubled.
@@ -58,7 +58,7 @@ def _landing(update: Array, param: Array, key: Scalar, step: Array) -> Array:
 
 
 def optimizer(
-    settings: Settings, *stages: optax.GradientTransformation, masks_first: bool = True
+    config: StageConfig, *stages: optax.GradientTransformation, masks_first: bool = True
 ) -> optax.GradientTransformationExtraArgs:
     """The stages in a chain, or a lone one as it is.
 
@@ -98,7 +98,7 @@ def optimizer(
         for at, (change, grad, weight) in enumerate(zip(changes, grads, weights)):
             if grad is not None:
                 if weight is not None and str(jnp.result_type(weight)) in _NARROW:
-                    change = _landing(change, weight, settings.noise_key("weights", at), step)
+                    change = _rounded_update(change, weight, config.noise_key("weights", at), step)
                 # `optax.apply_if_finite` needs the gradient's dtype.
                 changes[at] = change.astype(
                     jnp.result_type(grad, grad if weight is None else weight)

@@ -3,7 +3,6 @@
 `optax.inject_hyperparams` reads these signatures, and would trace any number that it found there.
 """
 
-import inspect
 from collections.abc import Callable
 from typing import Any, TypedDict, TypeVar, Unpack
 
@@ -14,6 +13,7 @@ from ..core.arrays import Array
 from ..core.quantization.formats import StateOption
 from ..core.rules.rule import Rule
 from ..docstrings import document_transformation
+from ..jax.options import spell_out_keywords
 from .transformation import from_rule
 
 #: A number, or a schedule that maps the step count to one.
@@ -41,12 +41,7 @@ def _for_rule(rule: Rule) -> Callable[[Function], Function]:
     """Show each option in a function's signature, and give it the rule's docstring."""
 
     def decorate(function: Function) -> Function:
-        *named, _ = inspect.signature(function).parameters.values()
-        named += [
-            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
-            for name, kind in _Options.__annotations__.items()
-        ]
-        function.__signature__ = inspect.signature(function).replace(parameters=named)  # type: ignore[attr-defined]
+        spell_out_keywords(function, _Options)
         document_transformation(function, rule)
         return function
 

@@ -29,6 +29,8 @@ class TracingExecutor(Executor):
 
     def __init__(self, fused: bool) -> None:
         self._fused = fused
+        # Tracing tells no device, so a matrix function does as on a CPU: Muon iterates in float32.
+        self.device_kind = "cpu"
 
     def bind(
         self,

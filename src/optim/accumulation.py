@@ -1,7 +1,6 @@
 """Summing gradients in the optimizer's own store during backward, so that each is freed at once."""
 
 import functools
-import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -9,22 +8,18 @@ from typing import Any, Protocol
 import torch
 
 from ..core.arrays import dtype_name
-from ..core.gradients.encoding import reading_store
 from ..core.gradients.store import GradientStore, GradientSum, SumLayout, count_nonfinite
-from ..core.kernels.kernel import Totals
-from ..core.kernels.norms import norm_kernel
 from ..core.locks import fork_safe_lock
 from ..core.quantization.formats import Sparse, StateConfig
 from ..core.quantization.rounding import noise_key
 from ..core.runtime.device import chosen_backend, device_of
-from ..core.runtime.execute import run_one
 from ..core.runtime.launch import DeviceCounter
 from ..core.state.estimate import MemoryEstimate
 from ..core.step.engine import Engine
 from ..core.step.signals import DeferredSignals
 from .parameters import Group, list_parameters
 from .placeholder import make_placeholder, refresh_placeholder, refuse_replicas
-from .sharding import join_shards, local, shard_of
+from .sharding import join_shards, shard_like, shard_of, to_local
 
 _ACTION = "accumulating during backward"
 #: The hooks that are on each parameter, by its id. They keep it alive, so the id stays its own.
@@ -51,13 +46,6 @@ class _Optimizer(Protocol):
     def _state_config(self, group: Group) -> StateConfig: ...
 
 
-def _measure(total: GradientSum) -> Totals | None:
-    """The norm kernel's totals, of which the first is the sum of squares. None if it is empty."""
-    kernel = reading_store(norm_kernel(total.dtype, False), total.encoding, finite=False)
-    size = math.prod(total.shape)
-    return run_one(total.device, kernel, dict(total.arrays), size, pinned=total.addresses)
-
-
 class _Slot:
     """One parameter's place in the store. Its sum counts only while `.grad` is its placeholder."""
 
@@ -82,7 +70,7 @@ class _Slot:
         param = self.param
         if param.grad is not None and param.grad is not self.placeholder:
             self.clear()
-            self._hooks._add(self, local(param.grad, param), weight)
+            self._hooks._add(self, shard_like(param.grad, param), weight)
             param.grad = self.placeholder = refresh_placeholder(self.placeholder, param, self)
 
     def add(self, grad: torch.Tensor, weight: float) -> None:
@@ -96,17 +84,17 @@ class _Slot:
     def norm(self) -> torch.Tensor:
         if self.param.grad is not self.placeholder:  # A step has used the sum since.
             raise RuntimeError(self.refusal)
-        part = local(self.param, self.param)
+        part = to_local(self.param)
         dtype = torch.promote_types(part.dtype, torch.float32)
-        if not (self.sum and (totals := _measure(self.sum))):
+        if not (self.sum and (totals := self.sum.measure())):
             return torch.zeros((), dtype=dtype, device=part.device)
         squares = torch.as_tensor(totals.partials[:, 0]).sum(dtype=dtype)
         return squares.sqrt() / (self._hooks._loss_scale or 1.0)
 
     def unscale(
-        self, all: Sequence["_Slot"], found_inf: torch.Tensor, factor: torch.Tensor
+        self, consumers: Sequence["_Slot"], found_inf: torch.Tensor, factor: torch.Tensor
     ) -> None:
-        if count_nonfinite(filter(None, (slot.sum for slot in all))):
+        if count_nonfinite(filter(None, (slot.sum for slot in consumers))):
             found_inf.fill_(1.0)
         self._hooks._loss_scale = 1 / float(factor)
 
@@ -153,7 +141,7 @@ class AccumulationHooks:
         return slots
 
     def _layout(self, slot: _Slot) -> SumLayout:
-        part, is_small = local(slot.param, slot.param), slot.param.numel() < slot.min_size
+        part, is_small = to_local(slot.param), slot.param.numel() < slot.min_size
         return self._store.layout(tuple(part.shape), dtype_name(part), is_small)
 
     def _on_gradient(self, slot: _Slot, _: object) -> None:
@@ -176,7 +164,7 @@ class AccumulationHooks:
                 [it for it in self._slots.values() if it.param.requires_grad] if is_first else []
             )
             store.allocate(
-                (it, it.name, device_of(local(it.param, it.param), backend), self._layout(it))
+                (it, it.name, device_of(to_local(it.param), backend), self._layout(it))
                 for it in dict.fromkeys([slot, *slots])
             )
         total, shard = store.sums[slot], shard_of(slot.param)
@@ -187,8 +175,7 @@ class AccumulationHooks:
 
     def _empty(self) -> None:
         self._loss_scale = None
-        for total in self._store.sums.values():
-            total.count = 0
+        self._store.clear()
 
     def _drop_placeholders(self) -> None:
         for slot in self._slots.values():

@@ -12,10 +12,10 @@ from ..core.rules.rule import Rule
 from ..core.runtime.device import chosen_backend, device_of
 from ..core.state.estimate import MemoryEstimate, estimate_state
 from ..core.state.layout import StateLayout, state_layout
-from ..core.state.param_state import ParamState
+from ..core.state.param_state import ParamState, new_state
 from ..core.state.placement import Place, place_arrays, reserve
 from .parameters import Group, list_parameters
-from .sharding import local, shard_of
+from .sharding import shard_of, to_local
 
 
 class PlannedState(NamedTuple):
@@ -28,7 +28,7 @@ class PlannedState(NamedTuple):
 
 def _identity(param: Any) -> object:
     """Equal for tied weights. Meta tensors have no addresses, so there the objects must be one."""
-    part = local(param, param)
+    part = to_local(param)
     return (
         (part.device, part.data_ptr(), part.shape, part.stride()) if part.data_ptr() else id(param)
     )
@@ -38,7 +38,7 @@ def layout_of(
     name: str, param: Any, rule: Rule, static: StaticConfig, config: StateConfig
 ) -> StateLayout:
     """That of the state of this process's part of a parameter."""
-    part = local(param, param)
+    part = to_local(param)
     form = tuple(part.shape), dtype_name(part)
     return state_layout(rule, static, *form, config, name=name, param=param, shard=shard_of(param))
 
@@ -70,7 +70,7 @@ def estimate_memory(
     """`gradient_of` estimates a parameter's gradient, if that is not an ordinary one."""
     total = MemoryEstimate()
     for name, param, layout, offload in planned:
-        size = local(param, param).nbytes
+        size = to_local(param).nbytes
         total += MemoryEstimate(weights=size)
         if layout:
             total += gradient_of(param) if gradient_of else MemoryEstimate(gradients=size)
@@ -83,19 +83,14 @@ def allocate_offloaded(
 ) -> dict[Any, ParamState]:
     """New states for the parameters that offload theirs, from one allocation."""
     needs = [
-        (
-            it,
-            it.layout,
-            Place(device_of(local(it.param, it.param), chosen_backend(backend)), it.offload),
-        )
+        (it, it.layout, Place(device_of(to_local(it.param), chosen_backend(backend)), it.offload))
         for it in planned
         if it.layout and it.offload
     ]
     arenas = reserve((place, layout.arrays.values()) for _, layout, place in needs)
     return {
-        it.param: ParamState(
-            {"step": 0, **layout.header, "key": noise_key(seed, it.name)},
-            **place_arrays(None, place, layout, arenas[place]),
+        it.param: new_state(
+            layout, place_arrays(None, place, layout, arenas[place]), noise_key(seed, it.name)
         )
         for it, layout, place in needs
     }

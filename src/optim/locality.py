@@ -29,7 +29,7 @@ def small_tensors(states: Iterable[ParamState]) -> list[tuple[ParamState, str]]:
     return places if len(places) >= _MANY else []
 
 
-def gather(places: list[tuple[ParamState, str]]) -> None:
+def compact(places: list[tuple[ParamState, str]]) -> None:
     """Replace the tensors by copies, all of whose headers are made before any of their data."""
     with torch.inference_mode(False):
         copies = [state[name].new_empty(0) for state, name in places]

@@ -28,13 +28,13 @@ from ..core.state.convert import decode_state
 from ..core.state.estimate import MemoryEstimate
 from ..core.state.param_state import ParamState, memory_savings
 from ..core.step.engine import Engine
-from ..core.step.inputs import GroupConfig, GroupReader, StepInputs
+from ..core.step.inputs import GroupConfig, GroupReaders, StepInputs
 from ..core.step.report import StepReport, snapshot_report
-from . import layouts, locality, persistence, sharding, slices, valueless
+from . import layouts, locality, sharding, slices, valueless
 from .accumulation import AccumulationHooks
 from .backward import BackwardHooks
 from .capture import refuse_frozen_schedules
-from .checkpointing import files, state_dicts, to_torch
+from .checkpointing import files, persistence, state_dicts, to_torch
 from .checkpointing.groups import stamp
 from .group_rules import KEEPS_RULE, GroupRules, chooses_rule, cycled_key, follow_cycled_momentum
 from .options import check_step_options, translate
@@ -99,7 +99,7 @@ class Optimizer(torch.optim.Optimizer):
         self._engine = Engine(step_count)
         self._gate = StepGate(self._engine.lock)
         self._backward_hooks: BackwardHooks | AccumulationHooks | None = None
-        self._readers: dict[int, GroupReader] = {}
+        self._readers = GroupReaders()
         #: Whether it has been given any of a model's own parameters, and not only plain tensors.
         self._had_parameters = False
 
@@ -226,8 +226,8 @@ class Optimizer(torch.optim.Optimizer):
         grads, parts, shards = sums or list(map(_GRAD, params)), list(params), None
         if not valueless.are_plain(params):
             shards = list(map(sharding.shard_of, params)) if sharding.any_dtensor(params) else None
-            parts = list(map(sharding.local, params, params))
-            grads = list(sums or map(sharding.local, grads, params))
+            parts = list(map(sharding.to_local, params))
+            grads = list(sums or map(sharding.shard_like, grads, params))
             torch.autograd.graph.increment_version([p for p in params if p.grad is not None])
             for index, (name, param, group) in enumerate(zip(names, params, groups)):
                 if grads[index] is not None and valueless.is_valueless(parts[index]):
@@ -239,24 +239,22 @@ class Optimizer(torch.optim.Optimizer):
             self._store_state(params[index], state)
             new_states.append(state)
 
-        engine.step(
-            StepInputs(
-                names,
-                parts,
-                grads,
-                states,
-                groups,
-                shards,
-                configs,
-                scalars,
-                options,
-                store,
-                None,
-                divisor,
-            )
+        inputs = StepInputs(
+            names=names,
+            params=parts,
+            grads=grads,
+            states=states,
+            groups=groups,
+            shards=shards,
+            configs=configs,
+            scalars=scalars,
+            options=options,
+            store=store,
+            divisor=divisor,
         )
+        engine.step(inputs)
         if new_states:
-            locality.gather(locality.small_tensors(new_states))
+            locality.compact(locality.small_tensors(new_states))
         return None
 
     def _step_valueless(
@@ -264,17 +262,15 @@ class Optimizer(torch.optim.Optimizer):
     ) -> None:
         layout = layouts.layout_of(name, param, *config)
         step, key = state["step"] + 1 if state else 1, noise_key(self.seed, name)
-        part = sharding.local(param, param)
+        part = sharding.to_local(param)
         self._store_state(param, valueless.valueless_state(part, layout, step, key))
 
     def _read_group(self, number: int) -> tuple[GroupConfig, Scalars]:
-        group, reader = self.param_groups[number], self._readers.get(number)
+        group = self.param_groups[number]
         rule = self._rules.of(group)
         if rule is not self.rule:
             follow_cycled_momentum(group, rule, self.defaults)
-        if reader is None or reader.rule is not rule:
-            reader = self._readers[number] = GroupReader(rule)
-        return reader.read(group, self._state_options)
+        return self._readers[number, rule].read(group, self._state_options)
 
     def _own_state(self, name: str, param: Any, group: Mapping[str, Any]) -> ParamState | None:
         """A parameter's state, imported first if others put it there, as ZeRO and Lightning do."""

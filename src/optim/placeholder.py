@@ -10,7 +10,7 @@ from typing import Any, Protocol, cast, runtime_checkable
 
 import torch
 
-from .sharding import is_dtensor, join_shards, local
+from .sharding import is_distributed, is_dtensor, join_shards, to_local
 
 _ATEN = torch.ops.aten
 _FORM = operator.attrgetter("shape", "dtype", "device")
@@ -30,8 +30,10 @@ class Consumer(Protocol):
     def clear(self) -> None:
         """It has been set to zero."""
 
-    def unscale(self, all: Sequence[Any], found_inf: torch.Tensor, factor: torch.Tensor) -> None:
-        """A `GradScaler` asks this of the first of `all` the consumers."""
+    def unscale(
+        self, consumers: Sequence[Any], found_inf: torch.Tensor, factor: torch.Tensor
+    ) -> None:
+        """A `GradScaler` asks this of the first of the consumers, on behalf of all."""
 
 
 @runtime_checkable
@@ -118,7 +120,7 @@ def make_placeholder(param: Any, consumer: Consumer) -> torch.Tensor:
             placeholder.consumer = consumer
             empty.untyped_storage().resize_(0)
             return placeholder
-        part = _Shard._like(local(param, param), consumer)
+        part = _Shard._like(to_local(param), consumer)
         whole: torch.Tensor = join_shards(part, param, param.shape)
         return whole
 
@@ -134,10 +136,7 @@ def refresh_placeholder(
 
 def refuse_replicas(name: str, param: Any, action: str) -> None:
     """Raise if other processes may yet average this parameter's gradient."""
-    distributed = torch.distributed
-    if is_dtensor(param) or not (distributed.is_available() and distributed.is_initialized()):
-        return
-    if distributed.get_world_size() > 1:
+    if not is_dtensor(param) and is_distributed() and torch.distributed.get_world_size() > 1:
         raise ValueError(
             f"{action} cannot be combined with several processes unless FSDP2 shards every "
             f"parameter, and {name!r} is not sharded: DDP keeps its own copy of all gradients, and "

@@ -10,7 +10,7 @@ from ..core import rules
 from ..core.constructors import constructor_of
 from .optimizer import Optimizer
 from .options import AdafactorOptions, CommonTorchOptions, TorchOptions, by_position
-from .schedule_free import TwoModes
+from .schedule_free import ScheduleFreeOptimizer
 from .shared_state import SharedState
 
 
@@ -437,7 +437,7 @@ class Adafactor(Optimizer):
         )
 
 
-class ScheduleFreeAdamW(TwoModes):
+class ScheduleFreeAdamW(ScheduleFreeOptimizer):
     """AdamW that averages its iterates and needs no schedule, as `schedulefree.AdamWScheduleFree`."""
 
     rule = rules.SCHEDULE_FREE_ADAMW

@@ -11,10 +11,10 @@ from ..core.step.inputs import GroupConfig
 from ..core.step.signals import DeferredSignals
 from .optimizer import Optimizer
 from .parameters import list_parameters
-from .sharding import local
+from .sharding import to_local
 
 
-class TwoModes(Optimizer):
+class ScheduleFreeOptimizer(Optimizer):
     """Adds `train` and `eval`. Each group's "train_mode" has the mode, so a checkpoint records it."""
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -37,11 +37,11 @@ class TwoModes(Optimizer):
             for name, param, number in zip(*list_parameters(self.param_groups)):
                 group = self.param_groups[number]
                 if group["train_mode"] != training and "lead" in states.get(param, ()):
-                    check_movable(name, local(param, param), states[param])
+                    check_movable(name, to_local(param), states[param])
                     moves[param] = float(group["betas"][0])
             backend = chosen_backend(self.backend)
             for param, beta1 in moves.items():
-                move_weight(local(param, param), states[param], beta1, not training, backend)
+                move_weight(to_local(param), states[param], beta1, not training, backend)
             torch.autograd.graph.increment_version(list(moves))
             for group in self.param_groups:
                 group["train_mode"] = training

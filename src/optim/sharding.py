@@ -18,6 +18,11 @@ def dtensors() -> Any:
     return sys.modules.get("torch.distributed.tensor")
 
 
+def is_distributed() -> bool:
+    """Whether this process has joined a process group."""
+    return bool(torch.distributed.is_available() and torch.distributed.is_initialized())
+
+
 def is_dtensor(tensor: object) -> bool:
     """Whether it is a DTensor. This does not import torch's distributed package."""
     module = dtensors()
@@ -78,9 +83,9 @@ class _MeshGroup:
         ]
         with torch.no_grad():
             dealt = stack.redistribute(placements=by_owner)
-            own = local(dealt, dealt)
+            own = to_local(dealt)
             own.copy_(function(own.movedim(-1, 0).contiguous()).movedim(0, -1))
-        return local(dealt, like).movedim(-1, 0).to(parts.device).contiguous()
+        return shard_like(dealt, like).movedim(-1, 0).to(parts.device).contiguous()
 
 
 def shard_of(param: Any) -> Shard | None:
@@ -111,13 +116,28 @@ def _unwrap(tensor: Any) -> Any:
     return inner if (inner.shape, inner.dtype) == (tensor.shape, tensor.dtype) else tensor
 
 
-def local(tensor: Any, like: Any) -> Any:
-    """This process's part of a tensor, were it sharded like the parameter `like`."""
-    if tensor is None or not (is_dtensor(tensor) or is_dtensor(like)):
+def to_local(tensor: Any) -> Any:
+    """This process's shard of a DTensor. Any other tensor is its own."""
+    if not is_dtensor(tensor):
         return _unwrap(tensor)
     with torch.no_grad():
-        if not is_dtensor(like):
-            return tensor.full_tensor()
+        part = tensor.to_local()
+        return part.wait() if hasattr(part, "wait") else _unwrap(part)
+
+
+def to_full(tensor: Any) -> Any:
+    """All of a DTensor, gathered from every process. Any other tensor is whole already."""
+    if not is_dtensor(tensor):
+        return _unwrap(tensor)
+    with torch.no_grad():
+        return tensor.full_tensor()
+
+
+def shard_like(tensor: Any, like: Any) -> Any:
+    """This process's shard of a tensor, were it sharded like the parameter `like`."""
+    if tensor is None or not is_dtensor(like):
+        return to_full(tensor)
+    with torch.no_grad():
         if not is_dtensor(tensor):
             mesh, placements = like.device_mesh, like.placements
             # Each rank cuts its own part. torch 2.6 can only scatter rank 0's tensor.
@@ -125,8 +145,7 @@ def local(tensor: Any, like: Any) -> Any:
             tensor = dtensors().distribute_tensor(tensor, mesh, placements, **source)
         elif tensor.placements != like.placements:
             tensor = tensor.redistribute(placements=like.placements)
-        part = tensor.to_local()
-        return part.wait() if hasattr(part, "wait") else _unwrap(part)
+    return to_local(tensor)
 
 
 def join_shards(part: torch.Tensor, like: Any, shape: Sequence[int]) -> Any:
@@ -147,7 +166,7 @@ def join_shards(part: torch.Tensor, like: Any, shape: Sequence[int]) -> Any:
     if is_elsewhere:
         with torch.no_grad():
             whole = torch.empty_like(whole, device=part.device)
-            local(whole, whole).set_(part)
+            to_local(whole).set_(part)
     return whole
 
 
@@ -162,7 +181,7 @@ def factor_like(param: Any, per: str) -> Any:
         else it
         for it in param.placements
     ]
-    part = torch.empty(factor_shape(per, local(param, param).shape), device="meta")
+    part = torch.empty(factor_shape(per, to_local(param).shape), device="meta")
     strides = torch.empty(shape, device="meta").stride()
     return dtensors().DTensor.from_local(
         part,

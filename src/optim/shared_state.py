@@ -8,10 +8,10 @@ from ..core.quantization.formats import Sparse
 from ..core.quantization.rounding import noise_key
 from ..core.runtime.device import device_of
 from ..core.state.convert import convert_state, zero_arrays
-from ..core.state.param_state import ParamState
+from ..core.state.param_state import ParamState, new_state
 from . import layouts
 from .optimizer import Optimizer
-from .sharding import local
+from .sharding import to_local
 
 
 class SharedState(Optimizer):
@@ -29,13 +29,13 @@ class SharedState(Optimizer):
                 if offload or isinstance(layout.format, Sparse):
                     kind = "offloaded" if offload else "Sparse"
                     raise ValueError(f"parameter {name!r}: {kind} state cannot be shared")
-                device = device_of(local(param, param))
+                device = device_of(to_local(param))
                 if param in old:
-                    state = convert_state(device, old[param], layout) | old[param].extras
+                    new[param] = convert_state(device, old[param], layout)
+                    new[param].update(old[param].extras)
                 else:
-                    header = {"step": 0, **layout.header, "key": noise_key(self.seed, name)}
-                    state = header | zero_arrays(device, layout)
-                new[param] = ParamState(state)
+                    key = noise_key(self.seed, name)
+                    new[param] = new_state(layout, zero_arrays(device, layout), key)
             for state in new.values():
                 for array in state.arrays.values():
                     array.share_memory_()

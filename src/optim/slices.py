@@ -10,16 +10,12 @@ import torch
 
 from ..core.options import StepOptions
 from ..core.rules.hyperparameters import StaticConfig
-from ..core.rules.rule import Rule, norm_terms
+from ..core.rules.rule import Rule, needs_whole_tensors
+from .sharding import is_distributed
 
 #: The parameters of FSDP1's modules by id, and those of them whose module is sharded.
 _wrapped: WeakValueDictionary[int, Any] = WeakValueDictionary()
 _sharded: WeakValueDictionary[int, Any] = WeakValueDictionary()
-
-
-def _is_distributed() -> bool:
-    distributed = torch.distributed
-    return distributed.is_available() and distributed.is_initialized()
 
 
 def find_fsdp1() -> None:
@@ -28,7 +24,7 @@ def find_fsdp1() -> None:
     Under `use_orig_params` nothing public leads from a parameter to its module.
     """
     fsdp = sys.modules.get("torch.distributed.fsdp")
-    if fsdp is None or not _is_distributed():
+    if fsdp is None or not is_distributed():
         return
     kind = fsdp.FullyShardedDataParallel
     for module in gc.get_referrers(kind, *kind.__subclasses__()):
@@ -54,9 +50,8 @@ def _is_deepspeed(params: Sequence[Any], had_parameters: bool) -> bool:
     return had_parameters and bool(params) and all(is_vector)
 
 
-def _needs_whole_tensors(rule: Rule, static: StaticConfig) -> str | None:
-    if not (rule.matrix or rule.factors or norm_terms(rule, static)):
-        return None
+def _name_of_choice(rule: Rule, static: StaticConfig) -> str:
+    """What the user chose that needs whole tensors."""
     return "cautious=True" if dict(static.flags).get("cautious") else rule.name
 
 
@@ -70,9 +65,9 @@ def refuse_slices(
 
     `had_parameters` says that the optimizer was made with a model's own parameters.
     """
-    if not _is_distributed():
+    if not is_distributed():
         return
-    rule = next(filter(None, (_needs_whole_tensors(*it) for it in rules)), None)
+    rule = next((_name_of_choice(*it) for it in rules if needs_whole_tensors(*it)), None)
     clips, skips = options.max_grad_norm is not None, options.nonfinite != "mask"
     if not (rule or clips or skips):
         return

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..core.state.layout import StateLayout
-from ..core.state.param_state import ParamState
+from ..core.state.param_state import ParamState, new_state
 
 _IS_META = operator.attrgetter("is_meta")
 _PLAIN = {torch.Tensor, torch.nn.Parameter}
@@ -31,4 +31,4 @@ def valueless_state(like: torch.Tensor, layout: StateLayout, step: int, key: int
         name: like.new_empty(length, dtype=getattr(torch, dtype))
         for name, (length, dtype) in layout.arrays.items()
     }
-    return ParamState({"step": step, **layout.header, "key": key}, **arrays)
+    return new_state(layout, arrays, key, step)

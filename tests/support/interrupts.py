@@ -1,7 +1,8 @@
 """Sends this process a real signal at a chosen point of a call, the same point in every run.
 
-A point is where Python runs signal handlers in slimstep's code: as a function starts, and after a
-call to a built-in one. It is given as its file, its line and its function's name.
+A point is where Python runs signal handlers, in slimstep's code or in the `signal` module that it
+calls: as a function starts, and after a call to a built-in one. It is given as its file, its line
+and its function's name.
 """
 
 import contextlib
@@ -13,6 +14,7 @@ from pathlib import Path
 import slimstep
 
 _PACKAGE = str(Path(slimstep.__file__).parent)
+_WATCHED = (_PACKAGE, signal.signal.__code__.co_filename)
 
 
 @contextlib.contextmanager
@@ -21,7 +23,7 @@ def _at_each_point(visit):
         code = frame.f_code
         # Python also enters a generator to close it, and ignores what is raised there.
         starts = event == "call" and not code.co_flags & inspect.CO_GENERATOR
-        if (starts or event == "c_return") and code.co_filename.startswith(_PACKAGE):
+        if (starts or event == "c_return") and code.co_filename.startswith(_WATCHED):
             visit((code.co_filename.removeprefix(_PACKAGE), frame.f_lineno, code.co_name))
 
     sys.setprofile(profile)

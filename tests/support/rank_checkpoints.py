@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, set_optimi
 
 import slimstep.optim as slim
 from slimstep import CheckpointError
-from slimstep.optim.sharding import local
+from slimstep.optim.sharding import shard_like, to_local
 
 #: Uneven and empty shards, whole blocks, odd narrow rows, a convolution, a vector, and float32 state.
 SHAPES = [(5, 300), (1, 512), (6, 256), (31, 15), (7, 3, 4, 6), (601,), (4, 2), (3,)]
@@ -58,7 +58,7 @@ def load(form, recipe, saved, loaded, is_exact):
     (model, optimizer), (full, moved) = make(recipe, loaded), torch.load(f"{recipe}-{saved}.pt")
     if form in ("full", "broadcast"):
         for param, values in zip(model.parameters(), full["model"].values()):
-            local(param, param).detach().copy_(local(values, param))
+            to_local(param).detach().copy_(shard_like(values, param))
         load_full(model, optimizer, full["optimizer"], form == "broadcast")
     else:
         options = {"flatten_optimizer_state_dict": form == "flattened"}

@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 import slimstep.optim as slim
 from slimstep import Sparse
 from slimstep.optim.placeholder import make_placeholder
-from slimstep.optim.sharding import join_shards, local
+from slimstep.optim.sharding import join_shards, shard_like
 
 #: Uneven shards, empty shards, whole blocks, odd narrow rows, a vector, and float32 state.
 SHAPES = [(5, 1300), (1, 8192), (6, 1024), (301, 15), (4099,), (3,)]
@@ -93,7 +93,7 @@ def step(model, optimizer, seeds):
         generator = torch.Generator().manual_seed(seed)
         for p in model.parameters():
             grad = torch.randn(p.shape, generator=generator).to(p.dtype)
-            p.grad = join_shards(local(grad, p).contiguous(), p, p.shape)
+            p.grad = join_shards(shard_like(grad, p).contiguous(), p, p.shape)
         optimizer.step()
     optimizer.zero_grad()
     return [after - start for after, start in zip(whole(model), before)]

@@ -190,12 +190,12 @@ class Factors:
         self, program: Program, pointers: Mapping[str, Value], context: Context
     ) -> dict[Node, Value]:
         """Tiles of a group's slow values that depend on the row alone, from the tiles that are read."""
-        f, lanes, wanted = self.f, context.lanes, _by_row(self.kernel, program)
-        tiles = {node: f.allocate(TYPES[node.dtype], self.group) for node in wanted}
+        f, lanes, by_row = self.f, context.lanes, _by_row(self.kernel, program)
+        tiles = {node: f.allocate(TYPES[node.dtype], self.group) for node in by_row}
 
         def values_at(index: Value) -> dict[Node, Value]:
             values: dict[Node, Value] = {}
-            for node in needed_for(wanted):
+            for node in needed_for(by_row):
                 if node.level == Level.UNIFORM:
                     values[node] = f.splat(context.uniforms[node], lanes)
                 elif node.op == "load":

@@ -130,7 +130,7 @@ class _PinnedAlarm(Alarm):
     def watch(self, count: Array) -> None:
         self._raise_if({"nonfinite": count})
 
-    def take(self) -> bool:
+    def poll(self) -> bool:
         raised = bool(self._flag[0])
         if raised:
             self._flag[0] = 0

@@ -11,6 +11,7 @@ from ..checks import as_float
 from ..kernels.kernel import Buffer, Kernel
 from ..kernels.norms import compute_dtype
 from ..kernels.ops import Ops
+from ..options import DEFAULT_OPTIONS
 from ..quantization.rounding import noise_key
 from ..runtime.device import Device, guard_all
 from ..runtime.sparse import dense
@@ -18,8 +19,6 @@ from ..tree import Tree
 from .norm import group_tensors
 from .store import GradientFormat, GradientStore, SumLayout
 from .transforms import locate_gradients, scale_gradient
-
-_MIN_SIZE = 4096
 
 
 @functools.cache
@@ -104,8 +103,7 @@ class GradientAccumulator:
     def _reset(self) -> None:
         #: Plain float32 sums are ordinary arrays, which one launch serves. Others are in the store.
         self._totals: dict[str, Array] = {}
-        for total in self._store.sums.values():
-            total.count = 0
+        self._store.clear()
         self._names: Tree = None
         #: The number of `add` calls, and the sum of their weights, since the last `pop`.
         self.count = 0
@@ -134,7 +132,8 @@ class GradientAccumulator:
         self.weight += weight
 
     def _layout(self, array: Array) -> SumLayout:
-        return self._store.layout(tuple(array.shape), dtype_name(array), size_of(array) < _MIN_SIZE)
+        is_small = size_of(array) < DEFAULT_OPTIONS["min_size"]
+        return self._store.layout(tuple(array.shape), dtype_name(array), is_small)
 
     def _accumulate(self, arrays: Mapping[str, tuple[Device, Array]], weight: float) -> None:
         store = self._store

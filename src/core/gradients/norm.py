@@ -8,7 +8,7 @@ from ..kernels.kernel import Batch, Kernel, Totals
 from ..kernels.norms import compute_dtype, norm_from, norm_kernel
 from ..kernels.ops import SCALARS, Ops
 from ..runtime.device import Device, to_host
-from ..runtime.execute import by_tensor, overall, run
+from ..runtime.execute import batch_totals, run, tensor_totals
 
 
 class TensorGroup(NamedTuple):
@@ -79,13 +79,17 @@ class GradStats(NamedTuple):
 def grad_stats(grads: Mapping[str, tuple[Device, Array]]) -> GradStats:
     """Measure the gradients and bring the results to the host, which waits for a GPU."""
     measured = list(measure(grads, False, {}))
-    rows = [(compute_dtype(it.dtype), to_host(overall(totals)).tolist()) for it, totals in measured]
+    rows = [
+        (compute_dtype(it.dtype), to_host(batch_totals(totals)).tolist()) for it, totals in measured
+    ]
     return GradStats(*combine_norms(SCALARS, rows), [(it.names, totals) for it, totals in measured])
 
 
 def nonfinite_names(totals: Iterable[tuple[Sequence[str], Totals]]) -> list[str]:
     """The tensors whose last total, the count of non-finite elements, is not zero."""
-    return [name for names, part in totals for name, row in zip(names, by_tensor(part)) if row[-1]]
+    return [
+        name for names, part in totals for name, row in zip(names, tensor_totals(part)) if row[-1]
+    ]
 
 
 def format_names(names: Sequence[str]) -> str:

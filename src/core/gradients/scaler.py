@@ -72,8 +72,8 @@ class LossScaler:
 
     def update(self, finite: bool) -> None:
         """Update the scale after a step without `scaler=`, given whether its gradients were `finite`."""
-        leave_only_on(self, None)
-        take_loss_scale(self, next_loss_scale(SCALARS, scaler_inputs(self), float(bool(finite))))
+        keep_scale_on(self, None)
+        store_loss_scale(self, next_loss_scale(SCALARS, scaler_inputs(self), float(bool(finite))))
 
     def state_dict(self) -> dict[str, Any]:
         """Return the scale and the number of finite steps since it last changed."""
@@ -89,7 +89,7 @@ class LossScaler:
         return {**vars(self), "_scale": self.scale, "_streak": int(self._streak)}
 
 
-def leave_only_on(scaler: LossScaler, device: Device | None) -> None:
+def keep_scale_on(scaler: LossScaler, device: Device | None) -> None:
     """Keep the scale on its device if that is `device`; otherwise read it into a number."""
     if not (is_number(scaler._scale) or (device and device.holds(scaler._scale))):
         scaler._scale, scaler._streak = scaler.scale, int(scaler._streak)
@@ -114,6 +114,6 @@ def next_loss_scale(ops: Ops, inputs: Mapping[str, Scalar], finite: Scalar) -> d
     }
 
 
-def take_loss_scale(scaler: LossScaler, results: Mapping[str, Scalar]) -> None:
+def store_loss_scale(scaler: LossScaler, results: Mapping[str, Scalar]) -> None:
     """Store the results of `next_loss_scale` in the scaler."""
     scaler._scale, scaler._streak = results["loss_scale"], results["streak"]

@@ -7,10 +7,11 @@ from typing import Literal, NamedTuple, TypeAlias, get_args
 
 from ..arrays import Array, Scalar, dtype_name
 from ..checks import Offload, parse_offload
+from ..kernels.kernel import Totals
 from ..kernels.norms import compute_dtype, norm_kernel
 from ..quantization.rounding import noise_key
 from ..runtime.device import Device, device_of
-from ..runtime.execute import overall, run_one
+from ..runtime.execute import batch_totals, run_one
 from ..runtime.offload import Arena, Form, is_reachable, refuse_fork
 from ..runtime.sparse import dense
 from ..state.estimate import MemoryEstimate, estimate_gradient
@@ -91,20 +92,16 @@ class GradientSum:
         run_one(self.device, kernel, arrays, self._size, scalars, 0, self.addresses)
         return arrays["result"]
 
+    def measure(self) -> Totals | None:
+        """The norm kernel's totals, of which the first is the sum of squares. None if it is empty."""
+        kernel = reading_store(norm_kernel(self.dtype, False), self.encoding, finite=False)
+        return run_one(self.device, kernel, dict(self.arrays), self._size, pinned=self.addresses)
+
 
 def count_nonfinite(sums: Iterable[GradientSum]) -> int:
     """The elements of these sums that are not finite. It waits for their devices."""
-    totals = [
-        run_one(
-            it.device,
-            reading_store(norm_kernel(it.dtype, False), it.encoding, finite=False),
-            dict(it.arrays),
-            math.prod(it.shape),
-            pinned=it.addresses,
-        )
-        for it in sums
-    ]
-    return sum(int(overall(it)[-1]) for it in totals if it)
+    measured = [it.measure() for it in sums]  # All are launched before any is read.
+    return sum(int(batch_totals(totals)[-1]) for totals in measured if totals)
 
 
 class GradientStore:
@@ -124,6 +121,11 @@ class GradientStore:
         exact = "fp64" if dtype == "float64" else "fp32"
         format = exact if self.format == "fp32" or is_small else self.format
         return SumLayout(shape, compute_dtype(dtype), GradientEncoding(format))
+
+    def clear(self) -> None:
+        """Empty every sum, and keep its memory."""
+        for total in self.sums.values():
+            total.count = 0
 
     def estimate(self, layout: SumLayout) -> MemoryEstimate:
         return estimate_gradient(layout.forms.values(), self.offload is not None)

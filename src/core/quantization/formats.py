@@ -256,10 +256,14 @@ class Encoding:
         return self.description != without_residual(self.description)
 
     @property
+    def has_only_moments(self) -> bool:
+        """Whether it has no residual, factor or scalar."""
+        return not (self.has_residual or self.factors or self.scalars)
+
+    @property
     def needs_version_2(self) -> bool:
         """Whether it has anything that the first version of the checkpoint format lacks."""
-        is_new = (it.kind == "scalar" or it.min_bits for it in self.states.values())
-        return self.has_residual or bool(self.factors) or any(is_new)
+        return not self.has_only_moments or any(it.min_bits for it in self.states.values())
 
     @functools.cached_property
     def moments_only(self) -> "Encoding":

@@ -25,7 +25,9 @@ def _check(h: Hyper) -> None:
 ADADELTA = Rule(
     "adadelta",
     adadelta,
-    states={"v": State("magnitude"), "u": State("magnitude")},
+    # `u` averages grad² / v, which rounding errors in `v` raise on average, and feeds back into
+    # itself. With 8 bits of `v`, steps under a steady gradient grow without bound.
+    states={"v": State("magnitude", min_bits=16), "u": State("magnitude")},
     defaults={"lr": 1.0, "rho": 0.9, "eps": 1e-6, "weight_decay": 0.0},
     check=_check,
 )

@@ -89,17 +89,28 @@ def ones(xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper) -> 
     return xp.ones_like(param)
 
 
+def _flags(static: StaticConfig) -> Hyper:
+    """The `h` of a function that may read only flags."""
+    return SimpleNamespace(**dict(static.flags))
+
+
 def norm_terms(rule: Rule, static: StaticConfig) -> Mapping[str, Term]:
     """The rule's `norms` under these flags."""
-    return rule.norms(SimpleNamespace(**dict(static.flags))) if callable(rule.norms) else rule.norms
+    return rule.norms(_flags(static)) if callable(rule.norms) else rule.norms
+
+
+def needs_whole_tensors(rule: Rule, static: StaticConfig) -> bool:
+    """Whether an element's update depends on other elements of its tensor."""
+    return bool(rule.matrix or rule.factors or norm_terms(rule, static))
 
 
 def static_for(rule: Rule, static: StaticConfig, shape: tuple[int, ...]) -> StaticConfig:
     """What kernels are compiled for, for a parameter of this shape."""
     if static.unfactored is None:
         return static
-    flags = SimpleNamespace(**dict(static.flags))
-    is_factored = rule.should_factor(shape, flags) if rule.should_factor else len(shape) > 1
+    is_factored = (
+        rule.should_factor(shape, _flags(static)) if rule.should_factor else len(shape) > 1
+    )
     return static if is_factored else static.unfactored
 
 
@@ -109,7 +120,7 @@ def matrix_shape(
     """The rows and columns of the matrices in a parameter. Raises if the rule finds none."""
     found = (shape[0], shape[1]) if len(shape) == 2 else None
     if rule.as_matrices:
-        found = rule.as_matrices(shape, SimpleNamespace(**dict(static.flags)))
+        found = rule.as_matrices(shape, _flags(static))
     if found is None:
         raise ValueError(
             f"parameter {name!r} has shape {shape}; {rule.name} expects a matrix. Put it in a "
@@ -118,15 +129,15 @@ def matrix_shape(
     return found
 
 
-def check_elementwise(rule: Rule, settings: Hyperparameters, ops: Ops, device: Any = None) -> None:
+def check_elementwise(rule: Rule, hyper: Hyperparameters, ops: Ops, device: Any = None) -> None:
     """Raise unless the rule is elementwise, for use where no tracer has shown that it is.
 
     A rule runs on pieces of a tensor, padded to whole blocks, so a mean or a norm inside one would
     be silently wrong.
     """
-    h = hyper_view(ops, rule, settings.static, {**settings.scalars, "step": 2})
-    h.norms = dict.fromkeys(norm_terms(rule, settings.static), 1.0)
-    states = parse_states(settings.static.states)
+    h = hyper_view(ops, rule, hyper.static, {**hyper.scalars, "step": 2})
+    h.norms = dict.fromkeys(norm_terms(rule, hyper.static), 1.0)
+    states = parse_states(hyper.static.states)
 
     def first_elements(neighbours: list[float]) -> list[Any]:
         x = h.matrix = ops.asarray([[0.5, *neighbours]], dtype=ops.float32, device=device)

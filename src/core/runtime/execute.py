@@ -155,14 +155,14 @@ def _plain_copy(device: Device, vector: Array) -> Array:
     return plain
 
 
-def overall(totals: Totals) -> Array:
+def batch_totals(totals: Totals) -> Array:
     """Each total over the whole batch, as a vector that stays on its device."""
     device = device_of(totals.partials)
     with device.guard():
         return device.xp.sum(totals.partials, axis=0)
 
 
-def by_tensor(totals: Totals) -> list[list[float]]:
+def tensor_totals(totals: Totals) -> list[list[float]]:
     """Each tensor's totals, on the host."""
     rows, zeros = to_host(totals.partials).tolist(), [[0.0] * totals.partials.shape[1]]
     return [

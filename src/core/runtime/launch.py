@@ -12,7 +12,7 @@ from ..arrays import Array, Scalar
 from ..kernels.kernel import Batch, Kernel, MatrixShape, Totals
 from ..kernels.ops import SCALARS, Ops
 from .device import Device
-from .execute import by_tensor, overall, run
+from .execute import batch_totals, run, tensor_totals
 
 Scalars: TypeAlias = Mapping[str, Scalar]
 #: A row of sums for each tensor: a list of lists on the host, or a float64 matrix on a device.
@@ -152,7 +152,7 @@ class Alarm:
         assert self._device.read_async
         self._pending.append(self._device.read_async(count))
 
-    def take(self) -> bool:
+    def poll(self) -> bool:
         """Whether a count above zero has arrived since the last call."""
         raised = False
         while self._pending and (count := self._pending[0]()) is not None:
@@ -177,7 +177,7 @@ class Executor:
     """
 
     def __init__(self, device: Device) -> None:
-        self.device = device
+        self.device, self.device_kind = device, device.id.kind
 
     def alarm(self) -> Alarm:
         return Alarm(self.device)
@@ -205,7 +205,7 @@ class Executor:
                     counter.array += should_step
                 if alarm is not None:
                     for totals in filter(None, results):
-                        alarm.watch(overall(totals)[-1])
+                        alarm.watch(batch_totals(totals)[-1])
             return results
 
         return launch
@@ -256,7 +256,7 @@ class Executor:
         """Each tensor's totals. They stay on the device if its counters do."""
         shape = len(table.sizes), len(table.kernel.totals)
         if table.counters is None:
-            return by_tensor(totals) if totals else [[0.0] * shape[1]] * shape[0]
+            return tensor_totals(totals) if totals else [[0.0] * shape[1]] * shape[0]
         if totals is None:
             return self.device.zeros(shape, "float64")
         xp, bounds = self.device.xp, itertools.pairwise([0, *totals.ends])

@@ -3,27 +3,22 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
 
-from ..arrays import Array, Scalar, pieces, read_run, write_run
-from ..checks import float_dtype
-from ..errors import NonFiniteError
+from ..arrays import Array, Scalar, pieces, write_run
 from ..kernels.kernel import Buffer, Kernel
 from ..kernels.ops import Ops
-from ..quantization.formats import RESIDUAL, Encoding, Sparse, check_format, factor_shape
-from ..runtime.device import Device, chosen_backend, device_of
+from ..quantization.formats import RESIDUAL, Encoding, Sparse, factor_shape
+from ..runtime.device import Device
 from ..runtime.execute import run_one
 from ..runtime.offload import wait_for_writers
-from ..runtime.sparse import Entries, dense, overlay, true_indices
+from ..runtime.sparse import Entries, overlay, true_indices
 from .layout import SPARSE, StateLayout, format_name
 from .param_state import ParamState
 
 #: Gives each state's values for row-major elements [start, stop).
 Source = Callable[[int, int], Mapping[str, Array]]
-
-
-#: A multiple of every format's block.
-_PIECE = 1 << 18
+#: The elements that are converted at a time: a multiple of every format's block.
+PIECE = 1 << 18
 
 
 def zero_arrays(device: Device, layout: StateLayout) -> dict[str, Array]:
@@ -90,7 +85,7 @@ def encode_arrays(device: Device, layout: StateLayout, source: Source) -> dict[s
     xp, coded, format, size = device.xp, layout.encoding.moments_only, layout.format, layout.size
     arrays = zero_arrays(device, layout)
     parts: dict[str, list[Array]] = {name: [] for name in arrays}
-    for start, stop in pieces(size if coded.states else 0, _PIECE):
+    for start, stop in pieces(size if coded.states else 0, PIECE):
         given = source(start, stop)
         values = {
             name: xp.astype(device.to_device(given[name]), getattr(xp, coded.dtype), copy=False)
@@ -164,56 +159,6 @@ def decode_state(state: ParamState, backend: str | None = None) -> dict[str, Arr
         values = decode_range(device, state, 0, state.size)
         shapes = dict.fromkeys(values, state.shape)
         for name, factor in state.encoding.factors.items():
-            values[name], shapes[name] = (
-                device.copy(state[name]),
-                factor_shape(factor.per, state.shape),
-            )
+            values[name] = device.copy(state[name])
+            shapes[name] = factor_shape(factor.per, state.shape)
         return {name: device.xp.reshape(x, shapes[name]) for name, x in values.items()}
-
-
-_STATES = "x:average"
-
-
-class LowPrecisionState:
-    """A compressed copy of an array, in that array's library and on its device."""
-
-    def __init__(
-        self, record: Mapping[str, Any], format: str | Sparse, backend: str | None
-    ) -> None:
-        """Use `from_f32`."""
-        # The released signature and pickles have these names.
-        self._record, self._backend = dict(record), backend
-        self.format = format
-        self.shape = tuple(record["shape"])
-
-    @classmethod
-    def from_f32(
-        cls, x: Array, format: str | Sparse, *, backend: str | None = None
-    ) -> "LowPrecisionState":
-        """Compress finite values, rounding to nearest."""
-        format, backend = check_format(format, "format"), chosen_backend(backend)
-        device = device_of(x, backend, "x")
-        float_dtype(x, "x")
-        xp = device.xp
-
-        def source(start: int, stop: int) -> dict[str, Array]:
-            run = xp.astype(read_run(xp, x, start, stop), xp.float32, copy=False)
-            if not bool(xp.all(xp.isfinite(run))):
-                raise NonFiniteError("x holds a NaN, an infinity or a value beyond float32's range")
-            return {"x": run}
-
-        with device.guard():
-            x = dense(device, x)
-            layout = StateLayout(format, _STATES, tuple(x.shape))
-            return cls(layout.header | encode_arrays(device, layout, source), format, backend)
-
-    def to_f32(self) -> Array:
-        """The values, decoded into a new float32 array."""
-        return decode_state(ParamState(self._record), self._backend)["x"]
-
-    def memory_footprint(self) -> int:
-        """The bytes stored, scales and indices included."""
-        return ParamState(self._record).nbytes
-
-    def __repr__(self) -> str:
-        return f"LowPrecisionState(format={self.format!r}, shape={self.shape})"

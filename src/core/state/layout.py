@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..arrays import Array
 from ..quantization.formats import Encoding, Sparse, StateConfig, factor_shape, with_residual
 from ..rules.hyperparameters import StaticConfig
-from ..rules.rule import Rule, matrix_shape, norm_terms, static_for
+from ..rules.rule import Rule, matrix_shape, needs_whole_tensors, static_for
 from ..runtime.backend import Shard
 from ..runtime.sparse import index_dtype
 
@@ -78,17 +78,15 @@ class StateLayout(NamedTuple):
         }
 
 
-def allows_sparse(rule: Rule, hyper: StaticConfig) -> bool:
+def allows_sparse(rule: Rule, static: StaticConfig) -> bool:
     """Whether an element with no state can be stepped by itself, as one whose state is zero."""
-    has_scalars = encoding(SPARSE, hyper.states).scalars
-    return not (
-        norm_terms(rule, hyper) or rule.matrix or rule.factors or hyper.initial or has_scalars
-    )
+    has_scalars = encoding(SPARSE, static.states).scalars
+    return not (needs_whole_tensors(rule, static) or static.initial or has_scalars)
 
 
 def state_layout(
     rule: Rule,
-    hyper: StaticConfig,
+    static: StaticConfig,
     shape: tuple[int, ...],
     dtype: str,
     config: StateConfig,
@@ -104,7 +102,7 @@ def state_layout(
     whole, size = (shard.whole, shard.size) if shard else (param, math.prod(shape))
     format = config.format(name, whole, size, dtype == "float64")
     sharded = shard is not None and shard.process_group is not None
-    if isinstance(format, Sparse) and (sharded or not allows_sparse(rule, hyper)):
+    if isinstance(format, Sparse) and (sharded or not allows_sparse(rule, static)):
         subject = "a sharded parameter" if sharded else rule.name
         raise ValueError(f"parameter {name!r}: {subject} cannot use Sparse state")
     has_master = config.master_bits is not None and dtype in ("bfloat16", "float16")
@@ -113,6 +111,6 @@ def state_layout(
         raise ValueError(f"parameter {name!r}: Sparse state cannot be combined with {option}")
     whole_shape = tuple(shard.whole.shape) if shard else shape
     if rule.matrix:
-        matrix_shape(rule, hyper, whole_shape, name)
-    hyper = static_for(rule, hyper, whole_shape)
-    return StateLayout(format, with_residual(hyper.states) if has_master else hyper.states, shape)
+        matrix_shape(rule, static, whole_shape, name)
+    static = static_for(rule, static, whole_shape)
+    return StateLayout(format, with_residual(static.states) if has_master else static.states, shape)

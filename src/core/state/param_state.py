@@ -9,7 +9,7 @@ from typing import Any
 from ..arrays import Array, bytes_of, size_of
 from ..quantization.formats import Encoding
 from ..runtime.device import Device, device_of
-from .layout import array_forms, encoding
+from .layout import StateLayout, array_forms, encoding
 
 #: The entries beside the arrays. docs/checkpoints.md specifies them.
 HEADER = ("step", "format", "shape", "states", "key", "home")
@@ -119,6 +119,13 @@ class ParamState(dict[str, Any]):
     def replace_arrays(self, arrays: Mapping[str, Array]) -> None:
         """Take a step's results, where it could not write in place. The plan stays valid."""
         dict.update(self, arrays)
+
+
+def new_state(
+    layout: StateLayout, arrays: Mapping[str, Array], key: int, step: int = 0
+) -> ParamState:
+    """The state with these arrays. `key` is the identity of its rounding noise."""
+    return ParamState({"step": step, **layout.header, "key": key}, **arrays)
 
 
 def memory_savings(states: Collection[ParamState]) -> float:

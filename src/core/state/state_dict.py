@@ -185,7 +185,7 @@ def check_header(name: str, state: object) -> None:
             raise CheckpointError(f"the state of {name!r} has a bad {field}: {state.get(field)!r}")
     try:
         parse_states(states)
-        if format == SPARSE and encoding(SPARSE, states).needs_version_2:
+        if format == SPARSE and not encoding(SPARSE, states).has_only_moments:
             raise ValueError(f"sparse state cannot hold {states!r}")
     except ValueError as error:
         raise CheckpointError(f"the state of {name!r}: {error}") from None

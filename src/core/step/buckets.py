@@ -57,12 +57,8 @@ class Bucket:
         self.shapes = [it.layout.shape for it in self.checked]
         self.sizes = [it.layout.size for it in self.checked]
         key = self.checked[0].key
-        self.device, self.spec, self.empty, self.sparse = (
-            key.device,
-            key.spec,
-            key.empty,
-            key.sparse,
-        )
+        self.device, self.spec = key.device, key.spec
+        self.empty, self.sparse = key.empty, key.sparse
         self.process_group, self.store, self.offload = key.process_group, key.store, key.offload
         #: Whether a fused kernel can take the weights and gradients as they lie, and the state too.
         self.has_direct_gradients = key.direct
@@ -106,10 +102,10 @@ class Bucket:
             self.sizes,
             keys,
             self.groups,
-            fixed,
-            counters,
-            True,
-            list(map(_last_two, self.shapes)) if self._kernel.factored else (),
+            addresses=fixed,
+            counters=counters,
+            advances=True,
+            matrix_shapes=list(map(_last_two, self.shapes)) if self._kernel.factored else (),
         )
 
     def gather(
@@ -159,10 +155,8 @@ class Bucket:
     def _unpack_sums(given: BucketInputs, store: GradientEncoding) -> None:
         """Replace each `GradientSum` by its arrays."""
         sums = given.arrays["grad"]
-        arrays, addresses = (
-            [it.arrays_for(store.block) for it in sums],
-            [it.addresses for it in sums],
-        )
+        arrays = [it.arrays_for(store.block) for it in sums]
+        addresses = [it.addresses for it in sums]
         for name in store.buffers:
             given.arrays[name] = list(map(operator.itemgetter(name), arrays))
             if all(addresses):

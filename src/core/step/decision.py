@@ -8,13 +8,13 @@ from ..arrays import Scalar
 from ..errors import NonFiniteError, warn
 from ..gradients.encoding import reading_store
 from ..gradients.norm import clip_factor, combine_norms, format_names, measure, nonfinite_names
-from ..gradients.scaler import next_loss_scale, scaler_inputs, take_loss_scale
+from ..gradients.scaler import next_loss_scale, scaler_inputs, store_loss_scale
 from ..kernels.kernel import Totals
 from ..kernels.norms import compute_dtype, norm_kernel
 from ..kernels.ops import SCALARS, Ops
 from ..runtime.backend import ProcessGroup
 from ..runtime.device import to_host
-from ..runtime.execute import overall
+from ..runtime.execute import batch_totals
 from ..runtime.launch import Alarm, ColumnSum, Executor, Operands, Scalars, TensorTable
 from .buckets import Bucket
 from .context import NamedTotals, SquareSums, StepContext
@@ -77,7 +77,7 @@ class SparseGradStats:
 def read_stats(context: StepContext) -> None:
     """Brings the sums to the host, which waits for a GPU."""
     context.square_sums = [
-        sums._replace(values=to_host(overall(named.totals)).tolist())
+        sums._replace(values=to_host(batch_totals(named.totals)).tolist())
         for sums, named in zip(context.square_sums, context.grad_totals)
     ]
 
@@ -132,7 +132,7 @@ def decision_function(dtypes: tuple[str, ...], clips: bool, scales: bool) -> Any
     return functools.partial(_decide, dtypes, clips, scales)
 
 
-def _question(context: StepContext) -> tuple[Any, dict[str, Scalar]]:
+def _decision_inputs(context: StepContext) -> tuple[Any, dict[str, Scalar]]:
     """The function that decides this step, and its inputs."""
     limit, scaler = context.inputs.options.max_grad_norm, context.inputs.scaler
     inputs = {
@@ -151,7 +151,7 @@ def _apply(context: StepContext, results: Mapping[str, Scalar]) -> None:
     context.nonfinite.append(results["nonfinite"])
     context.scalars = [{**scalars, "factor": results["factor"]} for scalars in context.scalars]
     if context.inputs.scaler is not None:
-        take_loss_scale(context.inputs.scaler, results)
+        store_loss_scale(context.inputs.scaler, results)
 
 
 class HostDecision:
@@ -161,7 +161,7 @@ class HostDecision:
         self._raises, self._warns = raises, warns
 
     def __call__(self, context: StepContext) -> None:
-        function, inputs = _question(context)
+        function, inputs = _decision_inputs(context)
         results = function(SCALARS, inputs)
         fault = None
         if results["nonfinite"] and (self._raises or self._warns):
@@ -181,5 +181,5 @@ class DeviceDecision:
         self._bind = functools.cache(lambda function: executor.bind_scalars(function, alarm))
 
     def __call__(self, context: StepContext) -> None:
-        function, inputs = _question(context)
+        function, inputs = _decision_inputs(context)
         _apply(context, self._bind(function)(inputs))

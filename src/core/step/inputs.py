@@ -80,6 +80,13 @@ class GroupReader:
         return self._result
 
 
+class GroupReaders(dict[tuple[int, Rule], GroupReader]):
+    """An optimizer's readers by a group's number and rule, each made when it is first needed."""
+
+    def __missing__(self, key: tuple[int, Rule]) -> GroupReader:
+        return self.setdefault(key, GroupReader(key[1]))
+
+
 def _is_array(value: object) -> bool:
     return not is_number(value) and hasattr(value, "shape")
 

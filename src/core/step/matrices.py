@@ -76,11 +76,6 @@ def _batch_limit(device_kind: str) -> int:
     return _CPU_BATCH if device_kind == "cpu" else _GPU_BATCH
 
 
-def _device_kind(executor: Executor) -> str:
-    """`slimstep.optax` traces with no device, and so always iterates in float32."""
-    return executor.device.id.kind if hasattr(executor, "device") else "cpu"
-
-
 def batches(members: Sequence[Member]) -> Iterator[Sequence[Member]]:
     """Tensors of one shape and group, few enough for each process's scratch memory."""
     alike = collections.defaultdict(list)
@@ -93,7 +88,7 @@ def batches(members: Sequence[Member]) -> Iterator[Sequence[Member]]:
     for same in alike.values():
         bucket, count = same[0].bucket, 1
         if bucket.spec.rule.as_matrices:
-            limit = _batch_limit(_device_kind(bucket.executor))
+            limit = _batch_limit(bucket.executor.device_kind)
             count = max(1, limit // max(1, math.prod(same[0].whole_shape))) * same[0].parts
         yield from (same[start : start + count] for start in range(0, len(same), count))
 
@@ -169,10 +164,8 @@ class MatrixUpdate:
         present = {(run.bucket, run.positions[row]) for run, own, _ in calls for row in own.active}
         members = [it for it in self._members if it[:2] in present]
         slots, bucket = {it[:2]: slot for slot, it in enumerate(members)}, members[0].bucket
-        shape, arguments = (
-            bucket.shapes[members[0].position],
-            (context.scalars, context.should_step),
-        )
+        shape = bucket.shapes[members[0].position]
+        arguments = context.scalars, context.should_step
 
         def hand_out(run: _Run, own: Operands, stack: Array) -> list[int]:
             used = [slots[run.bucket, run.positions[row]] for row in own.active]
@@ -205,7 +198,7 @@ class MatrixUpdate:
         if not spec.rule.as_matrices:
             (scalars,), _ = scalar_rows(run.table, own, context.scalars)
         function = functools.partial(
-            apply_matrix_function, spec, scalars, _device_kind(run.bucket.executor)
+            apply_matrix_function, spec, scalars, run.bucket.executor.device_kind
         )
         if (index := self._members[0].param_index) is None:
             return function

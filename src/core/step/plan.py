@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ..arrays import Array, dtype_name, size_of
 from ..checks import as_float
-from ..gradients.scaler import leave_only_on
+from ..gradients.scaler import keep_scale_on
 from ..kernels.ops import is_number
 from ..rules import RULES
 from ..rules.hyperparameters import Hyperparameters
@@ -30,12 +30,7 @@ from .factors import FactorUpdate
 from .inputs import StepInputs
 from .launches import by_executor
 from .matrices import matrix_shards, try_matrix_function
-from .params import (
-    BucketKey,
-    CheckedParam,
-    check_param,
-    check_state,
-)
+from .params import BucketKey, CheckedParam, check_param, check_state
 from .prepare import prepare_states
 from .report import StepLog
 from .tied import TiedWeight, tied_weights
@@ -308,7 +303,7 @@ class Plan:
             if given is None:
                 return None
         if inputs.scaler is not None:
-            leave_only_on(inputs.scaler, self._async_device if self.sync_free else None)
+            keep_scale_on(inputs.scaler, self._async_device if self.sync_free else None)
         scalars = [_read_lr(it, self._async_device, self.mode.capturable) for it in inputs.scalars]
         return StepContext(inputs, operands, scalars)
 

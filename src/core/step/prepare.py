@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from ..quantization.rounding import noise_key
 from ..runtime.device import Device
 from ..runtime.launch import DeviceCounter, device_counters
-from ..state.param_state import ParamState
+from ..state.param_state import ParamState, new_state
 from ..state.placement import missing_forms, place_arrays, reserve
 from .inputs import StepInputs
 from .params import CheckedParam
@@ -24,9 +24,7 @@ def prepare_states(inputs: StepInputs, members: Mapping[int, CheckedParam]) -> N
         arrays = place_arrays(state, checked.place, layout, arenas.get(checked.place))
         if not state:
             key = noise_key(inputs.options.seed, inputs.names[index])
-            inputs.states[index] = state = ParamState(
-                {"step": 0, **layout.header, "key": key}, **arrays
-            )
+            inputs.states[index] = state = new_state(layout, arrays, key)
             inputs.store(index, state)
             continue
         for name in state.arrays.keys() - arrays.keys():

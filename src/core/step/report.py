@@ -8,7 +8,7 @@ from ..errors import warn
 from ..kernels.kernel import Totals
 from ..kernels.ops import is_number
 from ..runtime.device import Device, device_of
-from ..runtime.execute import overall
+from ..runtime.execute import batch_totals
 from ..runtime.launch import Alarm, DeviceCounter, Executor, device_counters
 
 _FIELDS = ("backend", "fused", "grad_norm", "skipped", "nonfinite")
@@ -56,7 +56,7 @@ class StepReport:
 
 
 def _as_scalar(count: Scalar | Totals) -> Scalar:
-    return overall(count)[-1] if isinstance(count, Totals) else count
+    return batch_totals(count)[-1] if isinstance(count, Totals) else count
 
 
 def _copy(value: Scalar | None) -> Scalar | None:
@@ -122,5 +122,5 @@ class StepLog:
 
     def warn_of_earlier_steps(self) -> None:
         for (_, outcome), alarm in self._alarms.items():
-            if alarm.take():
+            if alarm.poll():
                 warn(f"an earlier step had gradients or updates that were not finite; {outcome}")

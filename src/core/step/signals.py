@@ -12,9 +12,6 @@ from typing import Any
 
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGALRM", "SIGUSR1", "SIGUSR2", "SIGBREAK")
 _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
-#: `signal` wraps these C functions in conversions to enums, which take 20 µs of every step.
-_UNWRAPPED: Any = getattr(signal, "_signal", signal)
-_get_handler, _set_handler = _UNWRAPPED.getsignal, _UNWRAPPED.signal
 
 
 class DeferredSignals:
@@ -31,9 +28,9 @@ class DeferredSignals:
         try:
             self._deferring = True
             for number in _SIGNALS:
-                if callable(handler := _get_handler(number)):
+                if callable(handler := signal.getsignal(number)):
                     self._handlers[number] = handler
-                    _set_handler(number, self._receive)
+                    signal.signal(number, self._receive)
         except BaseException:  # From a handler that has not been replaced yet.
             self.__exit__()
             raise
@@ -59,9 +56,9 @@ class DeferredSignals:
         try:
             # SIGINT comes last, since its handler raises, and would then end this loop.
             for number, handler in reversed(self._handlers.items()):
-                displaced = _set_handler(number, handler)
+                displaced = signal.signal(number, handler)
                 if displaced != self._receive:  # A delivered handler has installed another.
-                    _set_handler(number, displaced)
+                    signal.signal(number, displaced)
         finally:
             self._deferring = False
             self.deliver()

@@ -13,6 +13,7 @@ import torch
 
 from ...core.errors import CheckpointError
 from ..parameters import Group, list_parameters
+from ..sharding import is_distributed
 
 _MODULE = "torch.distributed.checkpoint.state_dict"
 _GETTERS = ("get_state_dict", "get_optimizer_state_dict")
@@ -162,7 +163,7 @@ def receive(state_dict: Mapping[str, Any]) -> tuple[Mapping[str, Any], Any]:
     if not (call and groups and _MARK in groups[0]):
         return state_dict, state_dict.get("state")
     own = _select(call.checkpoint, [group["params"] for group in groups])
-    if not (call.broadcast_from_rank0 and torch.distributed.is_initialized()):
+    if not (call.broadcast_from_rank0 and is_distributed()):
         return own, own["state"]
     outline = _broadcast({**own, "state": _map_tensors(own["state"], on_host=False)})
     return outline, _FromRank0(outline["state"], own["state"])

@@ -12,7 +12,7 @@ import torch
 from ...core.arrays import pieces
 from ...core.quantization.formats import RESIDUAL, Encoding
 from ...core.runtime.device import Device
-from ...core.state.convert import decode_range, decode_state, encode_arrays
+from ...core.state.convert import PIECE, decode_range, decode_state, encode_arrays
 from ...core.state.layout import StateLayout, array_forms
 from ...core.state.param_state import ParamState
 
@@ -86,9 +86,8 @@ def encode_floats(device: Device, state: ParamState, layout: StateLayout) -> Par
 
     def source(start: int, stop: int) -> dict[str, torch.Tensor]:
         values = decode_range(device, state, start, stop)
-        return {
-            name: x * (x.abs() >= _TINY) for name, x in values.items()
-        }  # Zeros that carry bits.
+        # A zero that carries bits reads as a subnormal number.
+        return {name: x * (x.abs() >= _TINY) for name, x in values.items()}
 
     arrays = encode_arrays(device, layout, source)
     arrays |= {
@@ -99,7 +98,7 @@ def encode_floats(device: Device, state: ParamState, layout: StateLayout) -> Par
     for name, parts in carried.items():
         data = _extract(floats[name], sum(parts.values())).split(list(parts.values()))
         found.update({part: x.clone().view(arrays[part].dtype) for part, x in zip(parts, data)})
-    for start, stop in pieces(state.size, 1 << 18):
+    for start, stop in pieces(state.size, PIECE):
         values = decode_range(device, found, start, stop)
         for name in carried:
             expected = floats[name][start:stop]

@@ -10,7 +10,7 @@ from ...core.runtime.device import chosen_backend, device_of
 from ...core.state.param_state import ParamState
 from ...core.state.placement import OffloadingLoad, Place
 from .. import locality
-from ..sharding import local
+from ..sharding import to_local
 from ..valueless import is_valueless
 
 
@@ -19,7 +19,7 @@ def _aliased_arrays(old: object, entries: Mapping[str, Any]) -> dict[str, Any]:
 
     That is the case after torch.distributed.checkpoint has loaded into `state_dict()`.
     """
-    given = {name: local(x, x) for name, x in entries.items() if torch.is_tensor(x)}
+    given = {name: to_local(x) for name, x in entries.items() if torch.is_tensor(x)}
     return {
         name: array
         for name, array in (old.arrays if isinstance(old, ParamState) else {}).items()
@@ -54,16 +54,16 @@ class StateLoad:
             self._extras[param] = state
             return
         self.step_count = max(self.step_count, state["step"])
-        if offload is None or is_valueless(local(param, param)):
+        if offload is None or is_valueless(to_local(param)):
             self._states[param] = state
             return
-        place = Place(device_of(local(param, param), self._backend), offload)
+        place = Place(device_of(to_local(param), self._backend), offload)
         aliased = _aliased_arrays(self._old.get(param), entries)
         self._offloading.check(param, state, lambda: convert(stored[key]), place, aliased)
 
     def reserve(self) -> None:
         self._old = {}
-        locality.gather(locality.small_tensors(self._states.values()))
+        locality.compact(locality.small_tensors(self._states.values()))
         self._offloading.reserve()
 
     def finish(self) -> dict[Any, Any]:

@@ -12,9 +12,9 @@ from ...core.quantization.formats import RESIDUAL, State
 from ...core.rules.hyperparameters import export_hyperparameters
 from ...core.rules.rule import Rule
 from ...core.runtime.device import Device
-from ...core.state.convert import encode_arrays
+from ...core.state.convert import PIECE, encode_arrays
 from ...core.state.layout import StateLayout
-from ..sharding import factor_like, local
+from ..sharding import factor_like, shard_like, to_full, to_local
 from .origins import BITSANDBYTES_NESTED, check_state_origin, is_foreign_key, state_keys
 from .readers import (
     Reader,
@@ -48,7 +48,6 @@ _NAMES = TORCH_NAMES | {
 }
 #: These states depend on an option, so the checkpoint may lack them.
 _OPTIONAL = {"vmax", "mean", ("sgd", "m"), ("rmsprop", "m"), ("adafactor", "m")}
-_PIECE = 1 << 18
 
 
 def _in_torchs_terms(rule: Rule, entries: Mapping[str, Any], group: Mapping[str, Any]) -> Any:
@@ -148,20 +147,20 @@ def _check_values(values: Values, states: Mapping[str, State]) -> Values:
 
 def _factors(state: Mapping[str, Any], param: Any, states: Mapping[str, State]) -> Values:
     """Adafactor's. The mean of a matrix's rows needs them all, and they are small."""
-    whole = {name: local(state[TORCH_NAMES["adafactor"][name]], None) for name in ("row", "column")}
+    whole = {name: to_full(state[TORCH_NAMES["adafactor"][name]]) for name in ("row", "column")}
     whole["total"] = whole["row"].cpu().double().nan_to_num().mean(-2, keepdim=True).nan_to_num()
     factors = {}
     for name, x in whole.items():
         like = factor_like(param, states[name].per)
         if x.shape != like.shape:
             raise ValueError(f"a factor is {tuple(x.shape)}; expected {tuple(like.shape)}")
-        factors[name] = local(x, like).reshape(-1)
+        factors[name] = shard_like(x, like).reshape(-1)
     return _check_values(factors, states)
 
 
 def _fill_residual(residual: torch.Tensor, errors: Reader, weights: torch.Tensor) -> None:
     """From errors in halves of the weight's last place, to 256ths of a place in its magnitude."""
-    for start, stop in pieces(len(residual), _PIECE):
+    for start, stop in pieces(len(residual), PIECE):
         weight = read_run(torch, weights, start, stop).float()
         away = errors(start, stop).to(weight.device) * torch.where(weight.signbit(), -128, 128)
         # Places are half as wide below a power of two.
@@ -184,7 +183,7 @@ def _import(
         raise ValueError(f"its step is {step}")
     encoding, h = layout.encoding, export_hyperparameters(rule, group)
     readers, scalars = _readers(rule, state, param, encoding.states), _scalars(rule, state, group)
-    weights = local(param, param).detach()
+    weights = to_local(param).detach()
 
     def source(start: int, stop: int) -> Values:
         values = {name: read(start, stop) for name, read in readers.items()}

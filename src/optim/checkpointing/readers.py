@@ -10,13 +10,13 @@ from typing import Any
 import torch
 
 from ...core.arrays import ceil_div, pieces, read_run
-from ..sharding import is_dtensor, join_shards, local
+from ...core.state.convert import PIECE
+from ..sharding import is_dtensor, join_shards, shard_like, to_full, to_local
 
 Reader = Callable[[int, int], torch.Tensor]
 
 _BITSANDBYTES_BLOCKS = (256, 2048)
 _FLASHOPTIM_BLOCK = 32
-_PIECE = 1 << 18
 
 
 def _check_shape(tensor: Any, param: Any) -> None:
@@ -28,7 +28,7 @@ def _check_shape(tensor: Any, param: Any) -> None:
 def _read_plain(tensor: Any, param: Any) -> Reader:
     if not tensor.is_floating_point():
         raise ValueError(f"it has dtype {tensor.dtype}; expected floats")
-    part = local(tensor.to_dense() if tensor.is_sparse else tensor, param).detach()
+    part = shard_like(tensor.to_dense() if tensor.is_sparse else tensor, param).detach()
     dtype = torch.float64 if part.dtype == torch.float64 else torch.float32
     return lambda start, stop: read_run(torch, part, start, stop).to(dtype)
 
@@ -56,9 +56,9 @@ def _reshard(read: Reader, stored: Any, param: Any) -> Reader:
     """From a reader of this process's part of `stored`. Blocks of codes cannot be cut or joined."""
     if not (is_dtensor(stored) or is_dtensor(param)):
         return read
-    part = local(stored, stored)
+    part = to_local(stored)
     decoded = torch.empty(part.shape, dtype=torch.float32, device=part.device)
-    for start, stop in pieces(part.numel(), _PIECE):
+    for start, stop in pieces(part.numel(), PIECE):
         decoded.view(-1)[start:stop] = read(start, stop)
     return _read_plain(join_shards(decoded, stored, stored.shape), param)
 
@@ -66,7 +66,7 @@ def _reshard(read: Reader, stored: Any, param: Any) -> Reader:
 def read_tensor(tensor: Any, param: Any) -> Reader:
     """For a plain tensor, or one of torchao's 8-bit, 4-bit and fp8 subclasses."""
     _check_shape(tensor, param)
-    part = local(tensor, tensor)
+    part = to_local(tensor)
     if not hasattr(part, "codes"):
         return _read_plain(tensor, param)
     if hasattr(part, "qmap"):
@@ -108,10 +108,8 @@ def read_flashoptim(state: Mapping[str, Any], key: str, param: Any) -> Reader:
     """For a compressed entry: an average's codes are companded, and v is stored as its root."""
     stored, scales = state[f"{key}::quantized"], state[f"{key}::scales"]
     _check_shape(stored, param)
-    codes, scales = local(stored, stored), local(scales, scales if is_dtensor(stored) else None)
-    if (
-        scales.dtype == torch.bfloat16
-    ):  # Their bits, under a dtype that torch's loader leaves alone.
+    codes, scales = to_local(stored), to_local(scales) if is_dtensor(stored) else to_full(scales)
+    if scales.dtype == torch.bfloat16:  # float16's bits, in a dtype that torch's loader keeps.
         scales = scales.view(torch.float16)
     if key == "exp_avg_sq":
         table, scales = (torch.arange(256) / 255).square(), scales.float().square()
@@ -126,6 +124,6 @@ def read_flashoptim(state: Mapping[str, Any], key: str, param: Any) -> Reader:
 def read_flashoptim_errors(errors: Any, param: Any, master_bytes: int) -> Reader:
     """For "error_bits": each master weight less the weight, in halves of the weight's last place."""
     _check_shape(errors, param)
-    part = local(errors, param)
+    part = shard_like(errors, param)
     codes, peak = (part.view(torch.int16), 32767) if master_bytes == 4 else (part, 127)
     return lambda start, stop: read_run(torch, codes, start, stop).float() / peak

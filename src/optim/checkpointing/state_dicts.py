@@ -14,7 +14,7 @@ from ...core.rules.hyperparameters import export_hyperparameters, split_plain_va
 from ...core.rules.rule import Rule
 from ...core.runtime.device import Device, device_of
 from ...core.state.layout import SPARSE
-from ...core.state.param_state import HEADER, ParamState
+from ...core.state.param_state import HEADER, ParamState, new_state
 from ...core.state.state_dict import (
     check_arrays,
     check_header,
@@ -23,7 +23,15 @@ from ...core.state.state_dict import (
     restore_state,
 )
 from ..layouts import layout_of
-from ..sharding import factor_like, is_dtensor, join_shards, local, splits_rows_only
+from ..sharding import (
+    factor_like,
+    is_dtensor,
+    join_shards,
+    shard_like,
+    splits_rows_only,
+    to_full,
+    to_local,
+)
 from ..slices import is_fsdp1
 from ..valueless import is_valueless, valueless_state
 from . import casts, dcp
@@ -52,7 +60,7 @@ def _local_factor(name: str, array: Any, per: str, param: Any) -> Any:
     like = factor_like(param, per)
     if not hasattr(array, "shape") or math.prod(array.shape) != like.numel():
         raise CheckpointError(f"the state of {name!r} has a factor that does not fit the parameter")
-    return local(array if is_dtensor(array) else array.reshape(like.shape), like).reshape(-1)
+    return shard_like(array if is_dtensor(array) else array.reshape(like.shape), like).reshape(-1)
 
 
 def _export_slice(state: ParamState) -> dict[str, Any]:
@@ -76,7 +84,7 @@ def export_param_state(
         others = export_param_state(_without_factors(state), param, call)
         return others | {"states": state["states"]} | factors
     flat = export_state(state)
-    if is_valueless(local(param, param)):
+    if is_valueless(to_local(param)):
         return flat
     if is_fsdp1(param):
         return _export_slice(state)
@@ -114,7 +122,7 @@ def _local_state(name: str, state: ParamState, param: Any, device: Device) -> Pa
             key: _local_factor(name, state.get(key), it.per, param) for key, it in factors.items()
         }
         return ParamState(others | own, states=state["states"])
-    arrays, part, shape, encoding = state.arrays, local(param, param), state.shape, state.encoding
+    arrays, part, shape, encoding = state.arrays, to_local(param), state.shape, state.encoding
     header = state.header | {"shape": list(part.shape)}
     is_by_element = state.format in _FLOATS and all(
         torch.is_tensor(x) and x.shape == param.shape for x in arrays.values()
@@ -123,8 +131,8 @@ def _local_state(name: str, state: ParamState, param: Any, device: Device) -> Pa
         if param.ndim == 2 and param.shape[1] in (2, 3):
             # Scalars by row have this shape too, with a phase in the first column.
             for key in filter(arrays.__contains__, encoding.scalars):
-                arrays[key] = local(arrays[key], None)[:, -1:].expand(param.shape)
-        arrays = from_elements(encoding, {key: local(x, param) for key, x in arrays.items()})
+                arrays[key] = to_full(arrays[key])[:, -1:].expand(param.shape)
+        arrays = from_elements(encoding, {key: shard_like(x, param) for key, x in arrays.items()})
         return ParamState(header | arrays)
     flat = all(getattr(x, "ndim", 1) == 1 and not is_dtensor(x) for x in arrays.values())
     for key, buffer in encoding.buffers.items() if flat else ():
@@ -149,9 +157,9 @@ def _local_state(name: str, state: ParamState, param: Any, device: Device) -> Pa
         arrays = {key: device.to_device(x) for key, x in arrays.items()}
         arrays = to_rows(Grid.of(shape, encoding), arrays)
     if splits_rows_only(param) and all(array.ndim == 2 for array in arrays.values()):
-        shards = {key: local(array, param) for key, array in arrays.items()}
+        shards = {key: shard_like(array, param) for key, array in arrays.items()}
         return ParamState(header | from_rows(name, device, Grid.of(part.shape, encoding), shards))
-    whole = {key: local(array, None) for key, array in arrays.items()}
+    whole = {key: to_full(array) for key, array in arrays.items()}
     state = ParamState(state.header | from_rows(name, device, Grid.of(shape, encoding), whole))
     state = ParamState(state.header, format=_float_format(state), **to_elements(state))
     return _local_state(name, state, param, device)
@@ -194,7 +202,7 @@ def import_param_state(
     """Checked state, in arrays of its own, in the parameter's format, on its device or the host."""
     if not isinstance(entries, Mapping):
         raise CheckpointError(f"the state of {name!r} is {type(entries).__name__}; expected a dict")
-    part, hyperparameters = local(param, param), export_hyperparameters(rule, group)
+    part, hyperparameters = to_local(param), export_hyperparameters(rule, group)
     static = split_plain_values(rule, hyperparameters).static
     layout, key = layout_of(name, param, rule, static, state_config), noise_key(seed, name)
     if is_valueless(part):
@@ -205,7 +213,7 @@ def import_param_state(
     device = device.host if state_config.offload else device
     if "format" not in entries:
         step, arrays = import_foreign_state(name, entries, param, rule, group, layout, device)
-        state = ParamState({"step": step, **layout.header, "key": key} | arrays)
+        state = new_state(layout, arrays, key, step)
         extras = {key: x for key, x in entries.items() if not is_foreign_key(key)}
         return add_extras(state, copy_extras(extras, param))
     # FSDP1's state has neither of these, and DCP drops the empty shape of a scalar.

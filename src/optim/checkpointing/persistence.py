@@ -4,17 +4,17 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
-from ..core.errors import CheckpointError
-from ..core.quantization.formats import StateConfig
-from ..core.state.param_state import ParamState
-from ..core.step.engine import Engine
-from ..core.step.signals import DeferredSignals
-from .checkpointing import dcp, state_dicts, versions
-from .checkpointing.groups import load_groups, stamp_groups, without_state
-from .checkpointing.loading import StateLoad
-from .group_rules import GroupRules
-from .parameters import Group, list_parameters
-from .step_gate import StepGate
+from ...core.errors import CheckpointError
+from ...core.quantization.formats import StateConfig
+from ...core.state.param_state import ParamState
+from ...core.step.engine import Engine
+from ...core.step.signals import DeferredSignals
+from ..group_rules import GroupRules
+from ..parameters import Group, list_parameters
+from ..step_gate import StepGate
+from . import dcp, state_dicts, versions
+from .groups import load_groups, stamp_groups, without_state
+from .loading import StateLoad
 
 StateDict = dict[str, Any]
 
