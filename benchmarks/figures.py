@@ -22,7 +22,10 @@ def comparison():
     names = [name for name in COLOURS if name in speed]
     figure, axes = plt.subplots(1, 3, figsize=(11, 2.7), sharey=True, layout="constrained")
     panels = {
-        "Step time ÷ torch's fused AdamW": ([speed[name]["ratio"] for name in names], "{:.2f}×"),
+        "CPU step time ÷ torch's fused AdamW": (
+            [speed[name]["ratio"] for name in names],
+            "{:.2f}×",
+        ),
         "State bytes per parameter": ([speed[name]["bytes"] for name in names], "{:.2f}"),
         "Relative error of an update": ([errors[name]["each"] for name in names], "{:.3f}"),
     }

@@ -6,7 +6,8 @@ project, release = "slimstep", slimstep.__version__
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 root_doc = "docs/index"
 include_patterns = ["*.md", "docs/*.md"]
-exclude_patterns = ["gpu-report.md"]
+# Sphinx walks every other folder and follows links, and Wine keeps one to the root folder in build/.
+exclude_patterns = ["gpu-report.md", "build", ".*"]
 myst_heading_anchors = 4
 default_role = "literal"
 html_theme = "furo"

@@ -3,9 +3,13 @@
 import argparse
 import copy
 import itertools
+import os
 import sys
 import time
 from pathlib import Path
+
+# Read as NumPy loads. Without it, OpenBLAS's idle threads spin on the cores that the step needs.
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 
 import numpy as np
 from text import read_text
