@@ -13,7 +13,7 @@ test: $(VENV)/.installed
 
 # Leaves out subprocesses, frameworks, GPU source and most of the conformance matrix.
 test-fast: $(VENV)/.installed
-	$(VENV)/bin/pytest -n 2 --dist worksteal -m "not slow and not huge"
+	$(VENV)/bin/pytest -n 2 --dist worksteal -m "not (slow or system or huge)"
 
 # Each sets itself up in build/; docs/platforms.md says what it needs. TESTS="..." replaces its
 # selection with other arguments for pytest.

@@ -8,9 +8,9 @@ import pytest
 
 from slimstep.backends import Batch, Buffer, Kernel
 from slimstep.conformance.subject import rounded
-from slimstep.core.runtime import execute
+from slimstep.core.runtime import batches
 from slimstep.core.runtime.device import device_of
-from slimstep.core.runtime.launch import Executor, Operands, TensorTable
+from slimstep.core.runtime.executor import Executor, Operands, TensorTable
 
 AXES = {"row": 2, "column": 1, "matrix": (1, 2)}
 #: Matrices, rows and columns. Widths fall on both sides of a vector's, a block's and a chunk's.
@@ -111,8 +111,8 @@ def run(subject, kernel, shapes, values, direct=True, put=None):
     device, zeros = device_of(arrays["grad"][0], subject.name), [0] * len(shapes)
     sizes, matrix_shapes = list(map(math.prod, shapes)), [shape[1:] for shape in shapes]
     batch = Batch(sizes, arrays, [{"eps": 0.25}], zeros, zeros, matrix_shapes=matrix_shapes)
-    totals = execute.run(device, kernel, batch, direct)
-    sums = execute.tensor_totals(totals) if totals else [[]] * len(shapes)
+    totals = batches.run(device, kernel, batch, direct)
+    sums = batches.tensor_totals(totals) if totals else [[]] * len(shapes)
     return [
         {name: read(subject, arrays[name][at]) for name in kernel.buffers}
         | dict(zip(kernel.totals, sums[at]))
@@ -199,8 +199,8 @@ def test_staged_factored_buffers(subject, rng, monkeypatch):
     values = [make_values(kernel, shape, rng) for shape in shapes]
     device = device_of(subject.put([0.0]), subject.name)
     monkeypatch.setattr(device, "piece", 256)
-    monkeypatch.setattr(execute, "STAGING", 256)
-    monkeypatch.setattr(execute, "OFFLOAD_STAGING", 384)
+    monkeypatch.setattr(batches, "STAGING", 256)
+    monkeypatch.setattr(batches, "OFFLOAD_STAGING", 384)
 
     for on_host in (False, True):
 

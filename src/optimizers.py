@@ -22,16 +22,16 @@ class Optimizer(optimizer.Optimizer):
         Any thread may call it. The file holds one step's state, and steps wait while that is copied.
         """
         with FIRST_USE_LOCK:
-            from . import checkpoint
+            from .checkpoint import file
 
-        checkpoint.write(path, self._engine.lock, self._export)
+        file.write(path, self._engine.lock, self._export)
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Read a file from `save`, converting to this optimizer's format if that differs."""
         with FIRST_USE_LOCK:
-            from . import checkpoint
+            from .checkpoint import file
 
-        with checkpoint.read(path) as state:
+        with file.read(path) as state:
             self._load(state, shared=False)
 
 

@@ -10,39 +10,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 SUPPORT = Path(__file__).with_name("support")
-#: Left out of `make test-fast`, like every test that starts a process or is marked `slow`.
-SLOW = (
-    "tests/test_cli.py::test_bench",
-    "tests/test_fusion.py::test_any_rule",
-    "tests/test_gpu",
-    "tests/test_checkpoint.py::test_a_fuzzed",
-    "tests/test_checkpoint.py::test_any_library",
-    "tests/test_examples.py",
-    "tests/test_frameworks.py",
-    "tests/test_jax",
-    "tests/test_offload.py",
-    "tests/test_oracles.py",
-    "tests/test_regimes.py",
-    "tests/test_step_sequences.py",
-    "tests/test_transformers.py",
-    "tests/test_migration.py",
-    "tests/test_multi.py::test_step_multi_on_jax",
-    "tests/test_optax.py",
-    "tests/test_optim_db.py",
-    "tests/test_released.py::test_optax_state",
-)
-#: Left out of it too, but run under Wine unless they are slow for one of those reasons.
-SYSTEM = ("tests/test_interrupts.py", "tests/test_threads.py")
 
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` reads the marks.
 def pytest_collection_modifyitems(items):
+    """A test that starts a process is slow."""
     for item in items:
-        if "python" in getattr(item, "fixturenames", ()) or item.nodeid.startswith(SLOW):
+        if "python" in getattr(item, "fixturenames", ()):
             item.add_marker("slow")
-        elif item.nodeid.startswith(SYSTEM) and not item.get_closest_marker("slow"):
-            item.add_marker("slow")
-            item.add_marker("system")
 
 
 @pytest.fixture(scope="session")

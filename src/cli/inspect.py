@@ -13,10 +13,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     """Verify the file and print its contents. Returns the exit status."""
-    from .. import checkpoint
+    from ..checkpoint import file
 
     rows, total_bytes, float32_bytes = [], 0, 0
-    with checkpoint.read(options.file) as state_dict:
+    with file.read(options.file) as state_dict:
         for name, state in state_dict["parameters"].items():
             check_values(name, state)
             rows.append((name, state.shape, state.format, f"{state.nbytes:,}", state["step"]))

@@ -9,7 +9,7 @@ from transformers import Trainer, TrainerCallback
 
 from ..core.gradients.store import GradientFormat
 from ..optim import MuonAdamW, Optimizer
-from ..optim.accumulation import accumulation_hooks_on
+from ..optim.hooks.accumulation import accumulation_hooks_on
 from ..optim.parameters import Group
 from .training_arguments import optimizer_arguments, original_arguments, without_clipping
 

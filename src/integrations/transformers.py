@@ -10,7 +10,7 @@ from ..core.gradients.store import GradientFormat, GradientStore
 from ..core.quantization.formats import Sparse
 from ..core.rules.hyperparameters import split_hyperparameters
 from ..core.rules.rule import needs_whole_tensors
-from ..optim.sharding import any_dtensor
+from ..optim.distributed.sharding import any_dtensor
 from .trainer_callback import OptimizerFactory, SlimstepCallback, flattening_wrapper
 
 __all__ = ["configure"]

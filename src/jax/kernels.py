@@ -85,7 +85,7 @@ def scaling_kernel(program: Program, format: str, dtype: str, directs: bool) -> 
         dithers = Dither.streams(ops, scalars["tick"], encoding.block, len(new))
         if dtype != "float32":
             direction = round_to_16_bits(ops, direction, dtype, None)
-        return {"grad": direction, **update.encode(new, program.static.outliving, dithers)}
+        return {"grad": direction, **update.encode(new, program.static.slow_averages, dithers)}
 
     gradient = Buffer(dtype, access="update" if directs else "read", role="gradient")
     buffers = {"grad": gradient, **stored_buffers(encoding)}

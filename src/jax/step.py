@@ -34,7 +34,7 @@ class CompressedStep:
         """Whether the new codes are the direction, but for a factor and their rounding."""
         program = self.program
         return bool(
-            program.scaling.factor and self.encoding.offsets and not program.static.outliving
+            program.scaling.factor and self.encoding.offsets and not program.static.slow_averages
         )
 
     def run(

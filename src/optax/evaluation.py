@@ -9,11 +9,11 @@ from ..core.arrays import Array
 from ..core.kernels import reference
 from ..core.kernels.kernel import Totals
 from ..core.kernels.ops import Ops
-from ..core.runtime.launch import (
-    Alarm,
+from ..core.runtime.executor import (
     DeviceCounter,
     Executor,
     Launch,
+    NonFiniteFlag,
     Operands,
     Scalars,
     TensorSums,
@@ -35,7 +35,7 @@ class TracingExecutor(Executor):
     def bind(
         self,
         tables: Sequence[TensorTable],
-        alarm: Alarm | None = None,
+        nonfinite_flag: NonFiniteFlag | None = None,
         counter: DeviceCounter | None = None,
     ) -> Launch:
         return lambda operands, scalars, _: [

@@ -24,7 +24,7 @@ from ..core.rules.hyperparameters import default_hyperparameters, split_hyperpar
 from ..core.rules.kernels import StepSpec, update_kernel
 from ..core.rules.rule import Rule, check_elementwise
 from ..core.rules.safety import unsafe_format_warnings
-from ..core.runtime.launch import Executor, Operands, Scalars, TensorTable
+from ..core.runtime.executor import Executor, Operands, Scalars, TensorTable
 from ..core.state.layout import state_layout
 from ..core.step.context import StepContext
 from ..core.step.stages import norm_stages, update_stages

@@ -14,8 +14,8 @@ from ..core.state.estimate import MemoryEstimate, estimate_state
 from ..core.state.layout import StateLayout, state_layout
 from ..core.state.param_state import ParamState, new_state
 from ..core.state.placement import Place, place_arrays, reserve
+from .distributed.sharding import shard_of, to_local
 from .parameters import Group, list_parameters
-from .sharding import shard_of, to_local
 
 
 class PlannedState(NamedTuple):

@@ -23,23 +23,24 @@ from ..core.rules.hyperparameters import (
     split_hyperparameters,
 )
 from ..core.rules.rule import Rule, matrix_shape
-from ..core.runtime.launch import Scalars
+from ..core.runtime.executor import Scalars
 from ..core.state.convert import decode_state
 from ..core.state.estimate import MemoryEstimate
 from ..core.state.param_state import ParamState, memory_savings
 from ..core.step.engine import Engine
 from ..core.step.inputs import GroupConfig, GroupReaders, StepInputs
 from ..core.step.report import StepReport, snapshot_report
-from . import layouts, locality, sharding, slices, valueless
-from .accumulation import AccumulationHooks
-from .backward import BackwardHooks
+from . import layouts, locality, meta_tensors
 from .capture import refuse_frozen_schedules
 from .checkpointing import files, persistence, state_dicts, to_torch
-from .checkpointing.groups import stamp
+from .checkpointing.groups import metadata
+from .distributed import sharding, slices
 from .group_rules import KEEPS_RULE, GroupRules, chooses_rule, cycled_key, follow_cycled_momentum
+from .hooks.accumulation import AccumulationHooks
+from .hooks.backward import BackwardHooks
+from .hooks.step_gate import StepGate
 from .options import check_step_options, translate
 from .parameters import list_parameters, look_up_states, names_by_group
-from .step_gate import StepGate
 
 _GRAD = operator.attrgetter("grad")
 _OUR_STATES = {ParamState, type(None)}
@@ -91,7 +92,7 @@ class Optimizer(torch.optim.Optimizer):
         self._is_mixed = isinstance(params, Sequence) and any(map(self._is_of_other_rule, params))
         self._start(0)
         defaults = {name: given[name] for name in default_hyperparameters(self.rule)}
-        super().__init__(params, defaults | stamp(self.rule))
+        super().__init__(params, defaults | metadata(self.rule))
 
     def _start(self, step_count: int) -> None:
         slices.find_fsdp1()
@@ -123,7 +124,7 @@ class Optimizer(torch.optim.Optimizer):
         group = translate(
             rule, state if isinstance(state, str) else self.default_state, param_group
         )
-        group = param_group | self._group_defaults(rule, param_group) | group | stamp(rule)
+        group = param_group | self._group_defaults(rule, param_group) | group | metadata(rule)
         group |= {KEEPS_RULE: True} if chooses_rule(param_group) else {}
         static = split_hyperparameters(rule, group).static
         self._state_config(group)
@@ -224,14 +225,14 @@ class Optimizer(torch.optim.Optimizer):
                     name, param, self.param_groups[group_numbers[group]]
                 )
         grads, parts, shards = sums or list(map(_GRAD, params)), list(params), None
-        if not valueless.are_plain(params):
+        if not meta_tensors.are_plain(params):
             shards = list(map(sharding.shard_of, params)) if sharding.any_dtensor(params) else None
             parts = list(map(sharding.to_local, params))
             grads = list(sums or map(sharding.shard_like, grads, params))
             torch.autograd.graph.increment_version([p for p in params if p.grad is not None])
             for index, (name, param, group) in enumerate(zip(names, params, groups)):
-                if grads[index] is not None and valueless.is_valueless(parts[index]):
-                    self._step_valueless(name, param, states[index], configs[group])
+                if grads[index] is not None and meta_tensors.is_meta_or_fake(parts[index]):
+                    self._step_meta(name, param, states[index], configs[group])
                     grads[index] = None
         new_states: list[ParamState] = []
 
@@ -257,13 +258,13 @@ class Optimizer(torch.optim.Optimizer):
             locality.compact(locality.small_tensors(new_states))
         return None
 
-    def _step_valueless(
+    def _step_meta(
         self, name: str, param: Any, state: ParamState | None, config: GroupConfig
     ) -> None:
         layout = layouts.layout_of(name, param, *config)
         step, key = state["step"] + 1 if state else 1, noise_key(self.seed, name)
         part = sharding.to_local(param)
-        self._store_state(param, valueless.valueless_state(part, layout, step, key))
+        self._store_state(param, meta_tensors.meta_state(part, layout, step, key))
 
     def _read_group(self, number: int) -> tuple[GroupConfig, Scalars]:
         group = self.param_groups[number]
@@ -397,7 +398,7 @@ class Optimizer(torch.optim.Optimizer):
         Any thread may call it. The file holds one step's state, and steps wait while that is copied.
         """
         with FIRST_USE_LOCK:
-            from .. import checkpoint
+            from ..checkpoint import file
 
         def export() -> dict[str, Any]:
             self._gate.wait_for_end()
@@ -406,14 +407,14 @@ class Optimizer(torch.optim.Optimizer):
                 torch.cuda.synchronize(device)  # The last step may be running on another stream.
             return files.export_file(self._rules, self.param_groups, states, self.step_count)
 
-        checkpoint.write(path, self._engine.lock, export)
+        file.write(path, self._engine.lock, export)
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Read a file from any slimstep optimizer's `save`, matching parameters by name."""
         with FIRST_USE_LOCK:
-            from .. import checkpoint
+            from ..checkpoint import file
 
-        with checkpoint.read(path) as contents:
+        with file.read(path) as contents:
             self.load_state_dict(files.import_file(self._rules, self.param_groups, contents))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -436,7 +437,7 @@ class Optimizer(torch.optim.Optimizer):
             if "_is_mixed" not in state:  # From 0.1.0, where a group could name any rule.
                 self._is_mixed, self.defaults = False, {**self.rule.defaults, **self.defaults}
                 for group in self.param_groups:
-                    group.update(self.defaults | group | stamp(self.rule))
+                    group.update(self.defaults | group | metadata(self.rule))
                     group.pop("use_muon", None)
             self._start(count)
             self._had_parameters = state.get("_had_parameters", False)

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 
 from ..core.runtime.device import chosen_backend
-from ..core.runtime.launch import Scalars
+from ..core.runtime.executor import Scalars
 from ..core.state.averaging import NOT_TRAINING, check_movable, move_weight
 from ..core.step.inputs import GroupConfig
 from ..core.step.signals import DeferredSignals
+from .distributed.sharding import to_local
 from .optimizer import Optimizer
 from .parameters import list_parameters
-from .sharding import to_local
 
 
 class ScheduleFreeOptimizer(Optimizer):

@@ -10,8 +10,8 @@ from ..core.runtime.device import device_of
 from ..core.state.convert import convert_state, zero_arrays
 from ..core.state.param_state import ParamState, new_state
 from . import layouts
+from .distributed.sharding import to_local
 from .optimizer import Optimizer
-from .sharding import to_local
 
 
 class SharedState(Optimizer):

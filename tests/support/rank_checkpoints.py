@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, set_optimi
 
 import slimstep.optim as slim
 from slimstep import CheckpointError
-from slimstep.optim.sharding import shard_like, to_local
+from slimstep.optim.distributed.sharding import shard_like, to_local
 
 #: Uneven and empty shards, whole blocks, odd narrow rows, a convolution, a vector, and float32 state.
 SHAPES = [(5, 300), (1, 512), (6, 256), (31, 15), (7, 3, 4, 6), (601,), (4, 2), (3,)]

@@ -16,8 +16,8 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 
 import slimstep.optim as slim
 from slimstep import Sparse
-from slimstep.optim.placeholder import make_placeholder
-from slimstep.optim.sharding import join_shards, shard_like
+from slimstep.optim.distributed.sharding import join_shards, shard_like
+from slimstep.optim.hooks.placeholder import make_placeholder
 
 #: Uneven shards, empty shards, whole blocks, odd narrow rows, a vector, and float32 state.
 SHAPES = [(5, 1300), (1, 8192), (6, 1024), (301, 15), (4099,), (3,)]

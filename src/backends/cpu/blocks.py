@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 
 from ...core.kernels.kernel import Kernel
 from ..fusion.graph import REDUCTIONS, Level, Node
-from ..fusion.trace import Form, Program, not_implied
+from ..fusion.trace import Program, Variant, not_implied
 from . import storage
 from .elements import Place, as_spilled, iteration, spill_type
 from .ir import TYPES, Function, Value, Variable, constant, i64
@@ -61,7 +61,7 @@ class Blocks:
         self.context, self.program, self.count, self.key = context, program, count, key
         self.schedule = schedule = Schedule(program, kernel)
         #: The general form seldom runs, so it is kept quick to compile.
-        self.tuned = program.form > Form.GENERAL
+        self.tuned = program.form > Variant.GENERAL
         self.width = REGISTERS * context.lanes if self.tuned else TOTAL_LANES
         self.per_block: dict[Node, Value] = {}
         #: Where a block reads the tables of noise. A program has one such value at most.

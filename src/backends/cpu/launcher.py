@@ -10,7 +10,7 @@ import numpy as np
 
 from ...core.arrays import Array, Scalar
 from ...core.kernels.kernel import Batch, Kernel, Totals
-from ...core.runtime.launch import Operands, Scalars, TensorTable, scalar_rows
+from ...core.runtime.executor import Operands, Scalars, TensorTable, scalar_rows
 from ..fusion.table import ADDRESSES, END_CHUNK, KEY, SCALARS, SIZE, scalar_dtype
 from . import factored
 from .jit import compile_kernel

@@ -11,7 +11,7 @@ from ...core.kernels.kernel import Kernel
 from ...core.quantization.rounding import WINDOWS
 from ..fusion import table
 from ..fusion.graph import Graph, Level, Node
-from ..fusion.trace import Form, Program, Source, needed_for, sum_sources, trace
+from ..fusion.trace import Program, Source, Variant, needed_for, sum_sources, trace
 from . import storage
 from .blocks import TOTAL_LANES, Blocks, Context
 from .factored import Cells, Factors, used_buffers
@@ -35,7 +35,7 @@ ARGUMENTS = {
 
 def source(kernel: Kernel, target: Target) -> Source:
     graph = Graph()
-    general, finite, zero_free = (trace(kernel, graph, form) for form in Form)
+    general, finite, zero_free = (trace(kernel, graph, form) for form in Variant)
     whole = [zero_free, finite] if zero_free.nonzero and zero_free.positive else [finite]
     names, sources = list(kernel.buffers), sum_sources(kernel, [general, *whole])
     for program in (general, *whole):

@@ -22,7 +22,7 @@ _OPERATIONS = {
 _CONTAGIOUS = ("add", "sub", "mul", "fma", "neg", "abs", "sqrt")
 
 
-class Form(enum.IntEnum):
+class Variant(enum.IntEnum):
     """The blocks that a program is for. Each form assumes more than the last, and is faster."""
 
     GENERAL = 0
@@ -41,13 +41,13 @@ def computed_dtype(buffer: Buffer) -> str:
 class _Tracer(Ops):
     float32, float64, int32 = "float32", "float64", "int32"
 
-    def __init__(self, graph: Graph, buffers: Mapping[str, Buffer], form: Form) -> None:
+    def __init__(self, graph: Graph, buffers: Mapping[str, Buffer], form: Variant) -> None:
         super().__init__()
         self._graph, self._buffers, self._form = graph, buffers, form
         self.assumed: list[Node] = []
         self.nonzero: list[str] = []
         self.positive: list[Node] = []
-        self.valid = form > Form.GENERAL or graph.node("valid", (), "bool", Level.LANE)
+        self.valid = form > Variant.GENERAL or graph.node("valid", (), "bool", Level.LANE)
         self.block_key = graph.node("block_key", (), "int32", Level.BLOCK)
 
     def __getattr__(self, name: str) -> Any:
@@ -92,7 +92,7 @@ class _Tracer(Ops):
 
     def signed(self, x: Any, like: Any) -> Any:
         unsigned = like.op == "load" and self._buffers[like.detail].element.startswith("uint")
-        if unsigned and self._form == Form.ZERO_FREE:
+        if unsigned and self._form == Variant.ZERO_FREE:
             self.nonzero.append(like.detail)
             return x + 0  # As deep as in the other forms, so that all get the same multiply-adds.
         return self._graph.apply("signed", x, like)
@@ -104,7 +104,7 @@ class _Tracer(Ops):
         return self._graph.node("block_min", [x], "int32", Level.BLOCK)
 
     def block_least_positive(self, x: Any) -> Any:
-        if self._form < Form.ZERO_FREE:
+        if self._form < Variant.ZERO_FREE:
             return super().block_least_positive(x)
         self.positive.append(self.block_min(x))
         return self.positive[-1]
@@ -117,7 +117,7 @@ class _Tracer(Ops):
 
     def all_finite(self, *values: Any) -> Any:
         needed = not_implied([value for value in values if isinstance(value, Node)], {})
-        if self._form == Form.GENERAL:
+        if self._form == Variant.GENERAL:
             return super().all_finite(*needed)
         self.assumed += needed
         return True
@@ -181,7 +181,7 @@ class Program:
     nodes: list[Node]
     stores: dict[str, Node]
     totals: list[Node]
-    form: Form
+    form: Variant
     #: What it takes for granted: values that are finite, buffers that hold no code 0, and block
     #: minima that are above zero. If one is not so, it must change nothing.
     assumed: list[Node]
@@ -223,7 +223,7 @@ class Source(NamedTuple):
     scalars: list[ScalarExpr]
 
 
-def trace(kernel: Kernel, graph: Graph, form: Form = Form.GENERAL) -> Program:
+def trace(kernel: Kernel, graph: Graph, form: Variant = Variant.GENERAL) -> Program:
     """Programs may share a graph."""
     ops = _Tracer(graph, kernel.buffers, form)
     inputs = {
@@ -262,4 +262,4 @@ def sum_sources(kernel: Kernel, programs: Sequence[Program]) -> dict[str, str]:
 
 def trace_scalars(function: Callable[[Ops, Any], Mapping[str, Any]]) -> Mapping[str, Any]:
     """The results of a function of scalars alone, as expressions or numbers."""
-    return function(_Tracer(Graph(), {}, Form.GENERAL), Symbols())
+    return function(_Tracer(Graph(), {}, Variant.GENERAL), Symbols())

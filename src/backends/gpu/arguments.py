@@ -21,7 +21,7 @@ class Header(enum.IntEnum):
     SHOULD_STEP = enum.auto()
     #: Addresses, or 0 for none.
     OPTIMIZER_COUNTER = enum.auto()
-    ALARM = enum.auto()
+    NONFINITE_FLAG = enum.auto()
 
 
 class Row(enum.IntEnum):

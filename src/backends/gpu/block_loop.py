@@ -6,7 +6,7 @@ import string
 from ...core.kernels.kernel import Kernel
 from ..fusion.graph import Graph, Level, Node
 from ..fusion.table import scalar_dtype
-from ..fusion.trace import Form, Program, Source, needed_for, trace
+from ..fusion.trace import Program, Source, Variant, needed_for, trace
 from .assumptions import NO_ASSUMPTIONS, TERM_LIMIT, Assumptions, fast_loop_assumptions
 from .expressions import STORED_TYPES, TYPES, access, definition, variable
 
@@ -122,7 +122,7 @@ def block_loop(kernel: Kernel, namespace: str) -> Source:
     The kernel may read factored buffers, which takes factored.h too, but it sums none.
     """
     graph = Graph()
-    general, fast = trace(kernel, graph), trace(kernel, graph, Form.FINITE)
+    general, fast = trace(kernel, graph), trace(kernel, graph, Variant.FINITE)
     setup = [f"b_{name} = as_global(b_{name});" for name in kernel.buffers]
     setup += [
         definition(node)

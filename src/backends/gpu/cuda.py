@@ -11,12 +11,12 @@ from ...core.errors import Unavailable, warn
 from ...core.kernels.kernel import Batch, Kernel, Totals
 from ...core.kernels.ops import Ops, is_number
 from ...core.runtime.device import Device
-from ...core.runtime.launch import (
-    Alarm,
+from ...core.runtime.executor import (
     ColumnSum,
     DeviceCounter,
     Executor,
     Launch,
+    NonFiniteFlag,
     Operands,
     ScalarFunction,
     Scalars,
@@ -118,7 +118,7 @@ def _pass_on(ops: Ops, inputs: Scalars) -> Scalars:
     return {"nonfinite": inputs["nonfinite"]}
 
 
-class _PinnedAlarm(Alarm):
+class _PinnedFlag(NonFiniteFlag):
     def __init__(self, executor: "CudaExecutor", flag: Any) -> None:
         self._executor, self._flag = executor, flag
         self.address: int = flag.ctypes.data
@@ -137,8 +137,8 @@ class _PinnedAlarm(Alarm):
         return raised
 
 
-def _address_of(alarm: Alarm | None) -> int:
-    return alarm.address if isinstance(alarm, _PinnedAlarm) else 0
+def _address_of(nonfinite_flag: NonFiniteFlag | None) -> int:
+    return nonfinite_flag.address if isinstance(nonfinite_flag, _PinnedFlag) else 0
 
 
 class CudaExecutor(Executor):
@@ -148,8 +148,8 @@ class CudaExecutor(Executor):
         super().__init__(device)
         self._runtime = runtime
 
-    def alarm(self) -> Alarm:
-        return _PinnedAlarm(self, self._runtime.flag())
+    def nonfinite_flag(self) -> NonFiniteFlag:
+        return _PinnedFlag(self, self._runtime.flag())
 
     def _can_pack(self, table: TensorTable) -> bool:
         """Whether its calls need no copies of arrays, and no step counts or sums from the host."""
@@ -161,12 +161,12 @@ class CudaExecutor(Executor):
     def bind(
         self,
         tables: Sequence[TensorTable],
-        alarm: Alarm | None = None,
+        nonfinite_flag: NonFiniteFlag | None = None,
         counter: DeviceCounter | None = None,
     ) -> Launch:
         packed = [at for at, table in enumerate(tables) if self._can_pack(table)]
         if not packed:
-            return super().bind(tables, alarm, counter)
+            return super().bind(tables, nonfinite_flag, counter)
         chosen, device = [tables[at] for at in packed], self.device
         kernels = tuple(sorted(dict.fromkeys(it.kernel for it in chosen), key=lambda it: it.name))
         try:
@@ -176,14 +176,14 @@ class CudaExecutor(Executor):
                     functools.partial(self._runtime.entry_for, kernels),
                     kernels,
                     chosen,
-                    alarm=_address_of(alarm),
+                    nonfinite_flag=_address_of(nonfinite_flag),
                     counter=counter,
                 )
         except Unavailable as reason:
             warn(f"a step on {device} takes a launch for each of its kernels: {reason}")
-            return super().bind(tables, alarm, counter)
+            return super().bind(tables, nonfinite_flag, counter)
         others = [at for at in range(len(tables)) if at not in packed]
-        launch_others = super().bind([tables[at] for at in others], alarm)
+        launch_others = super().bind([tables[at] for at in others], nonfinite_flag)
 
         def launch_all(
             operands: Sequence[Operands], scalars: Sequence[Scalars], should_step: Scalar
@@ -202,7 +202,7 @@ class CudaExecutor(Executor):
         return launch_all
 
     def bind_scalars(
-        self, function: ScalarFunction, alarm: Alarm | None = None
+        self, function: ScalarFunction, nonfinite_flag: NonFiniteFlag | None = None
     ) -> Callable[[Scalars], Scalars]:
         calls, device = self._runtime.calls, self.device
         with device.guard():
@@ -210,7 +210,7 @@ class CudaExecutor(Executor):
             memory = calls.zeros(len(result_names))
             results = {name: memory[index, ...] for index, name in enumerate(result_names)}
         words = Words(calls, SMALL)
-        words.array[:2] = calls.address(memory), _address_of(alarm)
+        words.array[:2] = calls.address(memory), _address_of(nonfinite_flag)
 
         def evaluate(inputs: Scalars) -> Scalars:
             with device.guard():
@@ -226,7 +226,7 @@ class CudaExecutor(Executor):
             return results
 
         if 2 + 3 * len(names) > SMALL:
-            return super().bind_scalars(function, alarm)
+            return super().bind_scalars(function, nonfinite_flag)
         return evaluate
 
     def _readable(self, value: Scalar) -> Scalar:

@@ -21,7 +21,7 @@ FUNCTION double warp_sum(double x) {
   return x;
 }
 
-// The alarm is in pinned host memory, where the host finds it without a copy.
-FUNCTION void raise_alarm(i64 address) {
+// The flag is in pinned host memory, where the host finds it without a copy.
+FUNCTION void set_nonfinite_flag(i64 address) {
   if (address) *(volatile i64*)address = 1;
 }

@@ -17,5 +17,5 @@ $scalar_program
   if (lane != 0) return;
   double* const results = (double*)arguments.words[0];
 $stores
-  if ($nonfinite != 0) raise_alarm(arguments.words[1]);
+  if ($nonfinite != 0) set_nonfinite_flag(arguments.words[1]);
 }

@@ -63,6 +63,6 @@ FUNCTION void finish_chunk(const Arguments& arguments, int index, const Real* to
   if (advanced) *advanced += 1;
   _Pragma("unroll") for (int n = 0; n != COUNT; ++n) {
     ((double*)tensor[SUMS])[n] = sums[n];
-    if (n == COUNT - 1 && sums[n] != 0) raise_alarm(arguments.words[ALARM]);
+    if (n == COUNT - 1 && sums[n] != 0) set_nonfinite_flag(arguments.words[NONFINITE_FLAG]);
   }
 }

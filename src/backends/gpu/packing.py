@@ -11,7 +11,7 @@ import numpy as np
 from ...core.arrays import ITEM_BYTES, Array, Scalar, ceil_div, dtype_name
 from ...core.kernels.kernel import Kernel, Totals
 from ...core.kernels.ops import is_number
-from ...core.runtime.launch import DeviceCounter, Operands, Scalars, TensorTable
+from ...core.runtime.executor import DeviceCounter, Operands, Scalars, TensorTable
 from ..fusion.table import scalar_dtype
 from .arguments import CHUNK, THREADS, Header, Row, Source, box
 from .factored import Pass, Stack, extra_cells, passes
@@ -142,7 +142,7 @@ class PackedLaunch:
         tables: Sequence[TensorTable],
         *,
         inline: bool = False,
-        alarm: int = 0,
+        nonfinite_flag: int = 0,
         counter: DeviceCounter | None = None,
     ) -> None:
         self._calls, self._cases, self._tables = calls, cuda_cases(kernels), tables
@@ -165,7 +165,11 @@ class PackedLaunch:
             else:
                 self._owned.append(calls.upload(cells))
                 where = calls.address(self._owned[-1])
-            words.array[[Header.TABLE, Header.TENSORS, Header.ALARM]] = where, cells.shape[1], alarm
+            words.array[[Header.TABLE, Header.TENSORS, Header.NONFINITE_FLAG]] = (
+                where,
+                cells.shape[1],
+                nonfinite_flag,
+            )
             groups = ceil_div(32 * int(cells[Row.END_CHUNK, -1]), THREADS)
             self._parts.append(_Part(start, groups, words, segments))
         if counter is not None:

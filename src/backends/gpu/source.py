@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ...core.errors import Unavailable
 from ...core.kernels.kernel import Kernel
-from ...core.runtime.launch import ScalarFunction
+from ...core.runtime.executor import ScalarFunction
 from ..fusion import table
 from ..fusion.scalars import ScalarProgram
 from ..fusion.trace import Source, trace_scalars
@@ -206,7 +206,7 @@ class ScalarSource(NamedTuple):
 
 
 def cuda_scalar_source(function: ScalarFunction) -> ScalarSource:
-    """A kernel that evaluates `function`, and raises an alarm if its result "nonfinite" is not 0."""
+    """A kernel that evaluates `function`, and sets a flag if its result "nonfinite" is not 0."""
     results = trace_scalars(function)
     program = ScalarProgram(list(results.values()))
     outputs = [f"s{number}" for number in program.outputs]

@@ -7,8 +7,8 @@ from ..arrays import Array, Scalar, dtype_name, size_of
 from ..kernels.kernel import Batch, Kernel, Totals
 from ..kernels.norms import compute_dtype, norm_from, norm_kernel
 from ..kernels.ops import SCALARS, Ops
+from ..runtime.batches import batch_totals, run, tensor_totals
 from ..runtime.device import Device, to_host
-from ..runtime.execute import batch_totals, run, tensor_totals
 
 
 class TensorGroup(NamedTuple):

@@ -10,9 +10,9 @@ from ..checks import Offload, parse_offload
 from ..kernels.kernel import Totals
 from ..kernels.norms import compute_dtype, norm_kernel
 from ..quantization.rounding import noise_key
+from ..runtime.batches import batch_totals, run_one
 from ..runtime.device import Device, device_of
-from ..runtime.execute import batch_totals, run_one
-from ..runtime.offload import Arena, Form, is_reachable, refuse_fork
+from ..runtime.offload import Arena, ArraySpec, is_reachable, refuse_fork
 from ..runtime.sparse import dense
 from ..state.estimate import MemoryEstimate, estimate_gradient
 from ..state.placement import Place, reserve
@@ -28,7 +28,7 @@ class SumLayout(NamedTuple):
     encoding: GradientEncoding
 
     @property
-    def forms(self) -> dict[str, Form]:
+    def specs(self) -> dict[str, ArraySpec]:
         """The length and dtype of each array."""
         size, buffers = math.prod(self.shape), self.encoding.buffers
         return {name: (it.length(size, BLOCK), it.held_as) for name, it in buffers.items()}
@@ -49,8 +49,8 @@ class GradientSum:
         self._size = math.prod(self.shape)
         self._process = os.getpid()
         self.arrays = {
-            name: arena.zeros(form) if arena else device.zeros(*form)
-            for name, form in layout.forms.items()
+            name: arena.zeros(spec) if arena else device.zeros(*spec)
+            for name, spec in layout.specs.items()
         }
         memory = device.host.backend.memory if offload and self.is_direct else None
         #: Those of the arrays, if they are offloaded and the device uses them in place.
@@ -128,7 +128,7 @@ class GradientStore:
             total.count = 0
 
     def estimate(self, layout: SumLayout) -> MemoryEstimate:
-        return estimate_gradient(layout.forms.values(), self.offload is not None)
+        return estimate_gradient(layout.specs.values(), self.offload is not None)
 
     def allocate(self, needs: Iterable[tuple[Hashable, str, Device, SumLayout]]) -> None:
         """Make the sums that are missing or no longer fit. Each comes with its key and name."""
@@ -142,6 +142,6 @@ class GradientStore:
                         f"{device}; expected {old.dtype} of shape {old.shape} on {old.device}, as before"
                     )
                 missing[key] = Place(device, self.offload), layout
-        arenas = reserve((place, layout.forms.values()) for place, layout in missing.values())
+        arenas = reserve((place, layout.specs.values()) for place, layout in missing.values())
         for key, (place, layout) in missing.items():
             self.sums[key] = GradientSum(place.device, layout, self.offload, arenas.get(place))

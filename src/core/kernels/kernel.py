@@ -170,5 +170,5 @@ class Totals(NamedTuple):
     ends: Sequence[int]
 
 
-#: Runs one kernel on a batch of contiguous, non-empty tensors. See also `runtime.launch`.
+#: Runs one kernel on a batch of contiguous, non-empty tensors. See also `runtime.executor`.
 Launcher = Callable[[Batch], Totals | None]

@@ -54,7 +54,7 @@ def evaluate(
 ) -> tuple[dict[str, Array], list[Array]]:
     """The written buffers and the totals for `size` elements on device `where`. Writes nothing.
 
-    A factored kernel takes whole matrices here. `runtime.execute` cuts them into pieces.
+    A factored kernel takes whole matrices here. `runtime.batches` cuts them into pieces.
     """
     if kernel.factored:
         kernel.check_shapes([size], [matrix_shape] if matrix_shape else [])

@@ -21,7 +21,7 @@ _SLOW_DECAY = 0.9999
 _IDLE_RATIO = 64.0
 
 
-def outliving_averages(states: Mapping[str, State], decays: Mapping[str, float]) -> tuple[str, ...]:
+def find_slow_averages(states: Mapping[str, State], decays: Mapping[str, float]) -> tuple[str, ...]:
     """The relative averages that may decay more slowly than the root of their magnitude."""
     return tuple(
         name
@@ -48,12 +48,12 @@ class StateUpdate:
     offset: Scalar
 
     def encode(
-        self, new: Values, outliving: Sequence[str], dithers: Sequence[Dither]
+        self, new: Values, slow_averages: Sequence[str], dithers: Sequence[Dither]
     ) -> dict[str, Array]:
-        """The arrays to store. `outliving` is the result of `outliving_averages`."""
+        """The arrays to store. `slow_averages` is the result of `find_slow_averages`."""
         values, slow = dict(new), {}
-        for name in outliving:
-            if unit := self.encoding.unit(name):
+        for name in slow_averages:
+            if unit := self.encoding.reference_state(name):
                 values[unit] = self._clamp_magnitude(name, unit, values)
                 if name in self.decays and unit in self.decays:
                     values[name] = self._smooth_average(name, new)

@@ -273,7 +273,7 @@ class Encoding:
     @functools.cached_property
     def offsets(self) -> dict[str, str]:
         """For each magnitude whose root is offset to divide by, the buffer that holds the offset."""
-        units = map(self.unit, self.states) if FORMATS[self.format].offsets else ()
+        units = map(self.reference_state, self.states) if FORMATS[self.format].offsets else ()
         return {unit: f"{unit}_offset" for unit in units if unit}
 
     def _parts(self, name: str, stored: Mapping[str, Array]) -> Parts:
@@ -282,7 +282,7 @@ class Encoding:
     def is_root(self, name: str) -> bool:
         return self._format_of(name).roots and self.states[name].is_square
 
-    def unit(self, name: str) -> str | None:
+    def reference_state(self, name: str) -> str | None:
         """The magnitude by whose root this average is divided, in a format with integer codes."""
         integers = isinstance(FORMATS[self.format].ratio, Linear)
         return self.states[name].relative_to if integers else None
@@ -298,7 +298,7 @@ class Encoding:
         }
         units = coded | {unit: coded[unit] + stored[part] for unit, part in self.offsets.items()}
         factors = {name: x for name, x in coded.items() if self.is_root(name)}
-        factors |= {name: units[unit] for name in coded if (unit := self.unit(name))}
+        factors |= {name: units[unit] for name in coded if (unit := self.reference_state(name))}
         return {name: x * factors[name] if name in factors else x for name, x in coded.items()}
 
     def encode(
@@ -323,7 +323,7 @@ class Encoding:
         codecs = {name: self.codec(name) for name in coded}
         codecs |= {name: cast(Logarithmic, codecs[name]).beside(offset) for name in self.offsets}
         for name, average in (slow or {}).items():
-            root = cast(str, self.unit(name))
+            root = cast(str, self.reference_state(name))
             codecs[root] = replace(
                 cast(Logarithmic, codecs[root]), least_octaves=average.least_octaves
             )
@@ -335,7 +335,7 @@ class Encoding:
             return codecs[name].encode(ops, coded[name], noise[name])
 
         def encoded(name: str) -> Parts:
-            x, unit = coded[name], self.unit(name)
+            x, unit = coded[name], self.reference_state(name)
             if unit is None:
                 return encode_alone(name)
             codec, roots = cast(Linear, codecs[name]), cast(Logarithmic, codecs[unit])
@@ -350,7 +350,7 @@ class Encoding:
 
         stored = {name + suffix: part for name in coded for suffix, part in encoded(name).items()}
         for name in coded:
-            if (unit := self.unit(name)) in self.offsets:
+            if (unit := self.reference_state(name)) in self.offsets:
                 zeros = ops.zeros_like(stored[f"{name}_scale"])
                 stored[self.offsets[unit]] = zeros if offset is None else zeros + offset
         return stored

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from ..arrays import Namespace, Scalar
 from ..checks import as_flag, as_float, as_items, unwrap
 from ..kernels.ops import Ops
-from ..quantization.corrections import outliving_averages
+from ..quantization.corrections import find_slow_averages
 from ..quantization.formats import State, describe_states
 from ..quantization.rounding import MAX_STREAMS
 
@@ -45,7 +45,7 @@ class StaticConfig(NamedTuple):
     flags: tuple[tuple[str, Any], ...]
     states: str
     #: The averages that may decay more slowly than the root that they are stored relative to.
-    outliving: tuple[str, ...] = ()
+    slow_averages: tuple[str, ...] = ()
     #: The starting value of each state that does not start at zero.
     initial: tuple[tuple[str, float | str], ...] = ()
     #: For a rule with factors: the same for the parameters that it does not factor.
@@ -155,8 +155,8 @@ def _split(rule: RuleDeclaration, plain: Mapping[str, Any]) -> Hyperparameters:
             flags.append((name, plain[name]))
     decays = rule.decays(SimpleNamespace(**plain)) if rule.decays else {}
     initial = tuple((name, state.initial) for name, state in states.items() if state.initial)
-    outliving = outliving_averages(states, decays)
-    static = StaticConfig(tuple(flags), describe_states(states), outliving, initial)
+    slow_averages = find_slow_averages(states, decays)
+    static = StaticConfig(tuple(flags), describe_states(states), slow_averages, initial)
     return Hyperparameters(static, scalars)
 
 

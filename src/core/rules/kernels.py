@@ -116,7 +116,7 @@ def _step(spec: StepSpec, ops: Ops, inputs: Inputs, scalars: Scalars) -> dict[st
     return {
         **{name: ops.where(finite, value, inputs[name]) for name, value in weights.items()},
         "nonfinite": ops.where(ops.valid, ops.where(finite, 0.0, 1.0), 0.0),
-        **update.encode(new, spec.static.outliving, dithers),
+        **update.encode(new, spec.static.slow_averages, dithers),
     }
 
 

@@ -42,7 +42,7 @@ def _int4_cause(rule: Rule, hyper: Hyperparameters) -> str | None:
     if rule in (ADAM, ADAMW, LAMB, NADAM, RADAM):
         if hyper.scalars["betas.0"] > _BETA1_LIMIT:
             return f"rounding errors add up in a momentum with betas[0] above {_BETA1_LIMIT}"
-        if hyper.static.outliving:
+        if hyper.static.slow_averages:
             return "with betas[0]**2 above betas[1], the momentum outlives its scale"
     return _NEVER_INT4.get(rule)
 

@@ -18,7 +18,7 @@ from ..checks import Offload
 from .device import Device, device_of
 
 #: An array's length and dtype.
-Form = tuple[int, str]
+ArraySpec = tuple[int, str]
 #: Each array starts on a cache line of a CPU and of a GPU.
 _ALIGNMENT = 128
 #: A forked child gets a copy of plain memory. Windows has no fork, and would commit a copy's memory too.
@@ -39,8 +39,8 @@ class _Slab(NamedTuple):
 _slabs: dict[int, _Slab] = {}
 
 
-def _padded_bytes(form: Form) -> int:
-    return ceil_div(form[0] * ITEM_BYTES[form[1]], _ALIGNMENT) * _ALIGNMENT
+def _padded_bytes(spec: ArraySpec) -> int:
+    return ceil_div(spec[0] * ITEM_BYTES[spec[1]], _ALIGNMENT) * _ALIGNMENT
 
 
 def _map_scratch_file(size: int, directory: str | None) -> mmap.mmap:
@@ -86,10 +86,10 @@ def _allocate(device: Device, offload: Offload, size: int) -> tuple[Any, bool]:
 
 
 class Arena:
-    """One slab with room for arrays of these forms. Raises if there is not that much memory."""
+    """One slab with room for arrays of these specs. Raises if there is not that much memory."""
 
-    def __init__(self, device: Device, offload: Offload, forms: Iterable[Form]) -> None:
-        self._host, size = device.host, sum(map(_padded_bytes, forms))
+    def __init__(self, device: Device, offload: Offload, specs: Iterable[ArraySpec]) -> None:
+        self._host, size = device.host, sum(map(_padded_bytes, specs))
         self._free = memoryview(b"")
         if size:
             buffer, is_pinned = _allocate(device, offload, size)
@@ -98,13 +98,13 @@ class Arena:
             _slabs[start] = _Slab(start + size, offload, device if is_pinned else None, os.getpid())
             weakref.finalize(buffer, _drop_slab, start, _slabs[start])
 
-    def zeros(self, form: Form) -> Array:
+    def zeros(self, spec: ArraySpec) -> Array:
         """The next array."""
-        (length, dtype), host = form, self._host
+        (length, dtype), host = spec, self._host
         if length == 0:
             return host.zeros(0, dtype)
-        assert host.backend.from_buffer and _padded_bytes(form) <= len(self._free)
-        taken, self._free = self._free, self._free[_padded_bytes(form) :]
+        assert host.backend.from_buffer and _padded_bytes(spec) <= len(self._free)
+        taken, self._free = self._free, self._free[_padded_bytes(spec) :]
         return host.backend.from_buffer(taken[: length * ITEM_BYTES[dtype]], dtype)
 
 

@@ -12,8 +12,8 @@ from ..quantization.formats import RESIDUAL, Encoding
 from ..quantization.residual import join_master, split_master
 from ..quantization.rounding import round_to_16_bits
 from ..rules.schedule_free import lead_to_average
+from ..runtime.batches import run_one
 from ..runtime.device import device_of
-from ..runtime.execute import run_one
 from .param_state import ParamState
 
 NOT_TRAINING = "the weights are at their average, for evaluation; call train() before a step"

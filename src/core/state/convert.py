@@ -8,8 +8,8 @@ from ..arrays import Array, Scalar, pieces, write_run
 from ..kernels.kernel import Buffer, Kernel
 from ..kernels.ops import Ops
 from ..quantization.formats import RESIDUAL, Encoding, Sparse, factor_shape
+from ..runtime.batches import run_one
 from ..runtime.device import Device
-from ..runtime.execute import run_one
 from ..runtime.offload import wait_for_writers
 from ..runtime.sparse import Entries, overlay, true_indices
 from .layout import SPARSE, StateLayout, format_name
@@ -23,7 +23,7 @@ PIECE = 1 << 18
 
 def zero_arrays(device: Device, layout: StateLayout) -> dict[str, Array]:
     """State that is all zeros. In every format that is arrays of zeros."""
-    return {name: device.zeros(*form) for name, form in layout.arrays.items()}
+    return {name: device.zeros(*spec) for name, spec in layout.arrays.items()}
 
 
 @functools.cache
@@ -130,7 +130,7 @@ def convert_state(device: Device, state: ParamState, layout: StateLayout) -> Par
     """The state on `device` and in `layout`, without its extras. Arrays that can be are shared."""
     reused = {name: device.to_device(x) for name, x in reusable_arrays(state, layout).items()}
     if _has_moments_of(state, layout):
-        added = {n: device.zeros(*form) for n, form in layout.arrays.items() if n not in reused}
+        added = {n: device.zeros(*spec) for n, spec in layout.arrays.items() if n not in reused}
         return ParamState(state.header | layout.header, **reused, **added)
     origin = state.device() or device
 

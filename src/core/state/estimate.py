@@ -24,13 +24,13 @@ class MemoryEstimate:
         return MemoryEstimate(*(ours + theirs for ours, theirs in pairs))
 
 
-def _bytes(forms: Iterable[tuple[int, str]]) -> int:
-    return sum(length * ITEM_BYTES[dtype] for length, dtype in forms)
+def _bytes(specs: Iterable[tuple[int, str]]) -> int:
+    return sum(length * ITEM_BYTES[dtype] for length, dtype in specs)
 
 
-def estimate_gradient(forms: Iterable[tuple[int, str]], is_offloaded: bool) -> MemoryEstimate:
-    """`forms` has the length and dtype of each of its arrays."""
-    return MemoryEstimate(**{"offloaded" if is_offloaded else "gradients": _bytes(forms)})
+def estimate_gradient(specs: Iterable[tuple[int, str]], is_offloaded: bool) -> MemoryEstimate:
+    """`specs` has the length and dtype of each of its arrays."""
+    return MemoryEstimate(**{"offloaded" if is_offloaded else "gradients": _bytes(specs)})
 
 
 def estimate_state(name: str, layout: StateLayout, is_offloaded: bool) -> MemoryEstimate:

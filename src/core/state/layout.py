@@ -26,7 +26,7 @@ def encoding(format: str, states: str) -> Encoding:
     return Encoding("fp32" if format == SPARSE else format, states)
 
 
-def array_forms(
+def array_specs(
     format: str, states: str, shape: Sequence[int], entries: int = 0
 ) -> dict[str, tuple[int, str]]:
     """The length and dtype of each array of a state. Sparse state has `entries` of each."""
@@ -66,7 +66,7 @@ class StateLayout(NamedTuple):
     @property
     def arrays(self) -> dict[str, tuple[int, str]]:
         """The length and dtype of each array, before the first step."""
-        return array_forms(format_name(self.format), self.states, self.shape)
+        return array_specs(format_name(self.format), self.states, self.shape)
 
     @property
     def header(self) -> dict[str, object]:

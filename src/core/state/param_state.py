@@ -9,7 +9,7 @@ from typing import Any
 from ..arrays import Array, bytes_of, size_of
 from ..quantization.formats import Encoding
 from ..runtime.device import Device, device_of
-from .layout import StateLayout, array_forms, encoding
+from .layout import StateLayout, array_specs, encoding
 
 #: The entries beside the arrays. docs/checkpoints.md specifies them.
 HEADER = ("step", "format", "shape", "states", "key", "home")
@@ -19,7 +19,7 @@ _revisions = itertools.count()
 
 @functools.lru_cache(256)
 def _array_names(format: str, states: str) -> frozenset[str]:
-    return frozenset(array_forms(format, states, (0,)))
+    return frozenset(array_specs(format, states, (0,)))
 
 
 def _revising(method: Callable[..., Any]) -> Any:

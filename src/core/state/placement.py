@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ..arrays import Array, dtype_name, size_of
 from ..checks import Offload
 from ..runtime.device import Device, to_host
-from ..runtime.offload import Arena, Form, is_offloaded, is_placed, wait_for_writers
+from ..runtime.offload import Arena, ArraySpec, is_offloaded, is_placed, wait_for_writers
 from .convert import convert_state, reusable_arrays, zero_arrays
 from .layout import StateLayout
 from .param_state import ParamState
@@ -25,13 +25,13 @@ class Place(NamedTuple):
         return self.device.host if self.offload else self.device
 
 
-def reserve(needs: Iterable[tuple[Place, Iterable[Form]]]) -> dict[Place, Arena]:
+def reserve(needs: Iterable[tuple[Place, Iterable[ArraySpec]]]) -> dict[Place, Arena]:
     """An arena for each place that offloads. Raises if there is too little memory."""
-    forms = collections.defaultdict[tuple[Device, Offload], list[Form]](list)
+    specs = collections.defaultdict[tuple[Device, Offload], list[ArraySpec]](list)
     for place, more in needs:
         if place.offload:
-            forms[place.device, place.offload] += more
-    return {Place(*where): Arena(*where, it) for where, it in forms.items()}
+            specs[place.device, place.offload] += more
+    return {Place(*where): Arena(*where, it) for where, it in specs.items()}
 
 
 def _placed_arrays(state: ParamState | None, place: Place, layout: StateLayout) -> dict[str, Array]:
@@ -49,10 +49,10 @@ def _placed_arrays(state: ParamState | None, place: Place, layout: StateLayout) 
     }
 
 
-def missing_forms(state: ParamState | None, place: Place, layout: StateLayout) -> list[Form]:
+def missing_specs(state: ParamState | None, place: Place, layout: StateLayout) -> list[ArraySpec]:
     """What `place_arrays` will take from an arena."""
     placed = _placed_arrays(state, place, layout)
-    return [form for name, form in layout.arrays.items() if name not in placed]
+    return [spec for name, spec in layout.arrays.items() if name not in placed]
 
 
 def _fill(target: Array, source: Array) -> Array:
@@ -67,14 +67,14 @@ def place_arrays(
     device = place.device
     if not state:
         if arena:
-            return {name: arena.zeros(form) for name, form in layout.arrays.items()}
+            return {name: arena.zeros(spec) for name, spec in layout.arrays.items()}
         return zero_arrays(device, layout)
     wait_for_writers(state.arrays.values())
     placed = _placed_arrays(state, place, layout)
     arrays = convert_state(place.home, ParamState(state | placed), layout).arrays
     if arena:
-        forms = {name: form for name, form in layout.arrays.items() if name not in placed}
-        return arrays | {name: _fill(arena.zeros(it), arrays[name]) for name, it in forms.items()}
+        specs = {name: spec for name, spec in layout.arrays.items() if name not in placed}
+        return arrays | {name: _fill(arena.zeros(it), arrays[name]) for name, it in specs.items()}
     return {
         name: x if device.direct(x, written=True) and not is_offloaded(x) else device.copy(x)
         for name, x in arrays.items()
@@ -84,7 +84,7 @@ def place_arrays(
 class _Pending(NamedTuple):
     read: Callable[[], ParamState]
     place: Place
-    forms: dict[str, Form]
+    specs: dict[str, ArraySpec]
     targets: dict[str, Array]
 
 
@@ -109,23 +109,23 @@ class OffloadingLoad:
     ) -> None:
         """`state` is what `read` gives. `aliased` has old arrays that the checkpoint shares."""
         assert place.offload
-        forms = {name: (size_of(x), dtype_name(x)) for name, x in state.arrays.items()}
+        specs = {name: (size_of(x), dtype_name(x)) for name, x in state.arrays.items()}
         targets = {
             name: x
             for name, x in aliased.items()
-            if forms.get(name) == (size_of(x), dtype_name(x))
+            if specs.get(name) == (size_of(x), dtype_name(x))
             and is_placed(x, place.device, place.offload)
         }
-        forms = {name: form for name, form in forms.items() if name not in targets}
-        self._pending[key] = _Pending(read, place, forms, targets)
+        specs = {name: spec for name, spec in specs.items() if name not in targets}
+        self._pending[key] = _Pending(read, place, specs, targets)
 
     def reserve(self) -> None:
-        self._arenas = reserve((it.place, it.forms.values()) for it in self._pending.values())
+        self._arenas = reserve((it.place, it.specs.values()) for it in self._pending.values())
 
     def finish(self) -> dict[Any, ParamState]:
         states = {}
-        for key, (read, place, forms, targets) in self._pending.items():
-            targets |= {name: self._arenas[place].zeros(form) for name, form in forms.items()}
+        for key, (read, place, specs, targets) in self._pending.items():
+            targets |= {name: self._arenas[place].zeros(spec) for name, spec in specs.items()}
             states[key] = state = read()
             state.update({name: _fill(x, state[name]) for name, x in targets.items()})
         return states

@@ -13,7 +13,7 @@ from ..rules.rule import Rule
 from ..runtime.device import Device, device_of
 from ..runtime.offload import wait_for_writers
 from .convert import convert_state, decode_range
-from .layout import SPARSE, StateLayout, array_forms, encoding
+from .layout import SPARSE, StateLayout, array_specs, encoding
 from .param_state import ParamState
 
 #: The format's first version, and the one for what that cannot hold.
@@ -191,32 +191,32 @@ def check_header(name: str, state: object) -> None:
         raise CheckpointError(f"the state of {name!r}: {error}") from None
 
 
-def check_forms(
-    name: str, state: ParamState, forms: Mapping[str, tuple[tuple[int, ...], str]]
+def check_specs(
+    name: str, state: ParamState, specs: Mapping[str, tuple[tuple[int, ...], str]]
 ) -> None:
     """Check arrays, given by shape and dtype, against what the state's header implies."""
-    entries = math.prod(forms["indices"][0]) if "indices" in forms else 0
-    expected = array_forms(state["format"], state["states"], state.shape, entries)
-    if forms.keys() != expected.keys():
+    entries = math.prod(specs["indices"][0]) if "indices" in specs else 0
+    expected = array_specs(state["format"], state["states"], state.shape, entries)
+    if specs.keys() != expected.keys():
         raise CheckpointError(
-            f"the state of {name!r} has the arrays {list(forms)}; expected {list(expected)}"
+            f"the state of {name!r} has the arrays {list(specs)}; expected {list(expected)}"
         )
     for part, (length, dtype) in expected.items():
-        if forms[part] != ((length,), dtype):
+        if specs[part] != ((length,), dtype):
             raise CheckpointError(
-                f"array {part!r} in the state of {name!r} has shape {forms[part][0]} and dtype "
-                f"{forms[part][1]}; expected ({length},) and {dtype}"
+                f"array {part!r} in the state of {name!r} has shape {specs[part][0]} and dtype "
+                f"{specs[part][1]}; expected ({length},) and {dtype}"
             )
 
 
 def check_arrays(name: str, state: ParamState) -> None:
     """Check the shapes and dtypes of a state's arrays."""
-    forms = {}
+    specs = {}
     for part, array in state.arrays.items():
         if not (hasattr(array, "shape") and hasattr(array, "dtype")):
             raise CheckpointError(f"{part!r} in the state of {name!r} is not an array")
-        forms[part] = (tuple(array.shape), dtype_name(array))
-    check_forms(name, state, forms)
+        specs[part] = (tuple(array.shape), dtype_name(array))
+    check_specs(name, state, specs)
 
 
 def check_values(name: str, state: ParamState) -> None:

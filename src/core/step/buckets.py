@@ -14,7 +14,7 @@ from ..arrays import ITEM_BYTES, Array
 from ..gradients.encoding import GradientEncoding, reading_store
 from ..quantization.rounding import noise_key
 from ..rules.kernels import step_kernel
-from ..runtime.launch import Executor, Operands, TensorTable, executor_for
+from ..runtime.executor import Executor, Operands, TensorTable, executor_for
 from ..runtime.memory import Fingerprints, WrittenMemory, extent
 from ..runtime.offload import is_reachable
 from ..state.param_state import ParamState

@@ -6,7 +6,7 @@ from ..errors import warn
 from ..gradients.scaler import scaler_inputs
 from ..kernels.ops import is_number
 from ..runtime.device import Device
-from ..runtime.launch import Executor
+from ..runtime.executor import Executor
 from .buckets import Bucket
 from .context import StepContext
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 from ..arrays import Scalar
 from ..kernels.kernel import Totals
 from ..runtime.backend import ProcessGroup
-from ..runtime.launch import Scalars
+from ..runtime.executor import Scalars
 from .signals import DeferredSignals
 
 

@@ -13,9 +13,9 @@ from ..kernels.kernel import Totals
 from ..kernels.norms import compute_dtype, norm_kernel
 from ..kernels.ops import SCALARS, Ops
 from ..runtime.backend import ProcessGroup
+from ..runtime.batches import batch_totals
 from ..runtime.device import to_host
-from ..runtime.execute import batch_totals
-from ..runtime.launch import Alarm, ColumnSum, Executor, Operands, Scalars, TensorTable
+from ..runtime.executor import ColumnSum, Executor, NonFiniteFlag, Operands, Scalars, TensorTable
 from .buckets import Bucket
 from .context import NamedTotals, SquareSums, StepContext
 
@@ -177,8 +177,10 @@ class HostDecision:
 class DeviceDecision:
     """Decides on the device, whose kernels then do nothing in a step that is skipped."""
 
-    def __init__(self, executor: Executor, alarm: Alarm | None) -> None:
-        self._bind = functools.cache(lambda function: executor.bind_scalars(function, alarm))
+    def __init__(self, executor: Executor, nonfinite_flag: NonFiniteFlag | None) -> None:
+        self._bind = functools.cache(
+            lambda function: executor.bind_scalars(function, nonfinite_flag)
+        )
 
     def __call__(self, context: StepContext) -> None:
         function, inputs = _decision_inputs(context)

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, Protocol, cast
 from ..arrays import Array
 from ..quantization.formats import FACTOR_AXES, factor_shape
 from ..rules.kernels import factor_kernel, sum_name, sums_kernel
-from ..runtime.launch import Operands, TensorTable
+from ..runtime.executor import Operands, TensorTable
 from .buckets import Bucket
 from .context import StepContext
 from .inputs import StepInputs
-from .launches import by_executor, first_pass, operands_of, pick, rows_of
+from .tables import by_executor, first_pass, operands_of, pick, rows_of
 
 
 class PartialSum(NamedTuple):

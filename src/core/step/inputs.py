@@ -13,7 +13,7 @@ from ..quantization.formats import StateConfig
 from ..rules.hyperparameters import StaticConfig, default_hyperparameters, split_hyperparameters
 from ..rules.rule import Rule
 from ..runtime.backend import Shard
-from ..runtime.launch import Scalars
+from ..runtime.executor import Scalars
 from ..state.param_state import ParamState
 
 

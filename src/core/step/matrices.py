@@ -11,11 +11,11 @@ from ..kernels.ops import Ops
 from ..rules.hyperparameters import hyper_view
 from ..rules.kernels import StepSpec, matrix_kernel
 from ..rules.rule import matrix_shape
-from ..runtime.launch import Alarm, Executor, Operands, Scalars, scalar_rows
+from ..runtime.executor import Executor, NonFiniteFlag, Operands, Scalars, scalar_rows
 from .buckets import Bucket
 from .context import StepContext
 from .inputs import StepInputs
-from .launches import Tensors, add_totals, first_pass, operands_of, pick, rows_of, stack_arrays
+from .tables import Tensors, add_totals, first_pass, operands_of, pick, rows_of, stack_arrays
 
 #: The elements that a matrix function is given at once, unless one matrix has more. A CPU gains
 #: from batches only while the matrices are small.
@@ -134,25 +134,27 @@ def try_matrix_function(bucket: Bucket, scalars: Scalars) -> None:
 class _Run:
     """The launches for the tensors of a batch that are in one bucket."""
 
-    def __init__(self, bucket: Tensors, positions: Sequence[int], alarm: Alarm | None) -> None:
-        self.bucket, self.positions, self.has_alarm = bucket, positions, alarm is not None
+    def __init__(
+        self, bucket: Tensors, positions: Sequence[int], nonfinite_flag: NonFiniteFlag | None
+    ) -> None:
+        self.bucket, self.positions, self.has_flag = bucket, positions, nonfinite_flag is not None
         self.table = rows_of(bucket.table, positions)
         self.names = [bucket.names[at] for at in positions]
         bind = bucket.executor.bind
         self.write_terms = bind([first_pass(bucket, self.table, matrix_kernel(bucket.spec))])
-        self.update = bind([self.table], alarm)
+        self.update = bind([self.table], nonfinite_flag)
 
 
 class MatrixUpdate:
     """Writes out one batch's terms, applies the matrix function to them, and updates with those."""
 
     def __init__(
-        self, members: Sequence[Member], alarm_for: Callable[[Executor], Alarm | None]
+        self, members: Sequence[Member], flag_for: Callable[[Executor], NonFiniteFlag | None]
     ) -> None:
         self._members, positions = members, collections.defaultdict(list)
         for it in members:
             positions[it.bucket].append(it.position)
-        self._runs = [_Run(it, at, alarm_for(it.executor)) for it, at in positions.items()]
+        self._runs = [_Run(it, at, flag_for(it.executor)) for it, at in positions.items()]
 
     def __call__(self, context: StepContext) -> None:
         calls = [
@@ -186,7 +188,7 @@ class MatrixUpdate:
         for run, own, places in calls:
             hand_out(run, own, stack)
             (totals,) = run.update([own], *arguments)
-            add_totals(context, run.names, totals, run.has_alarm)
+            add_totals(context, run.names, totals, run.has_flag)
             for name, column in context.operands[run.bucket].arrays.items():
                 for place, array in zip(places, own.arrays[name]):
                     column[place] = array

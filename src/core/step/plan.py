@@ -18,7 +18,7 @@ from ..rules.hyperparameters import Hyperparameters
 from ..rules.rule import check_elementwise
 from ..rules.safety import MAYBE_UNSAFE, unsafe_format_warnings
 from ..runtime.device import Device, chosen_backend
-from ..runtime.launch import Executor, Scalars, executor_for
+from ..runtime.executor import Executor, Scalars, executor_for
 from ..runtime.memory import WrittenMemory, check_disjoint
 from ..runtime.offload import refuse_fork
 from ..runtime.sparse import dense
@@ -28,11 +28,11 @@ from .capture import CapturedSteps, CaptureGuard, check_capturable, refuse_plann
 from .context import Stage, StepContext
 from .factors import FactorUpdate
 from .inputs import StepInputs
-from .launches import by_executor
 from .matrices import matrix_shards, try_matrix_function
 from .params import BucketKey, CheckedParam, check_param, check_state
 from .prepare import prepare_states
 from .report import StepLog
+from .tables import by_executor
 from .tied import TiedWeight, tied_weights
 
 _LR_DTYPES = ("float32", "float64")
@@ -229,9 +229,9 @@ class Plan:
             on_host = decision.HostDecision(nonfinite == "raise", warns)
             return [*result, decision.read_stats, *reductions, on_host]
         executor = self._executor_on(self._async_device)
-        alarm = self._log.alarm(executor, decision.SKIPPED) if warns else None
+        nonfinite_flag = self._log.nonfinite_flag(executor, decision.SKIPPED) if warns else None
         reductions = [decision.AllReduceStats(it, executor) for it in self._process_groups]
-        return [*result, *reductions, decision.DeviceDecision(executor, alarm)]
+        return [*result, *reductions, decision.DeviceDecision(executor, nonfinite_flag)]
 
     def _compile_update(self, context: StepContext) -> list[Stage]:
         inputs, buckets = context.inputs, self.buckets
@@ -254,11 +254,11 @@ class Plan:
         counter = None
         if (self.sync_free or self.mode.capturable) and (device := self._async_device):
             counter = self._executor_on(device), self._log.counter_on(device)
-        alarm_for = functools.partial(self._log.alarm, outcome=stages.MASKED)
+        flag_for = functools.partial(self._log.nonfinite_flag, outcome=stages.MASKED)
         is_dense = {it: not it.sparse or it.empty for it in buckets}
         parts = matrix_shards(inputs, shards)
         result += stages.update_stages(
-            [it for it in buckets if is_dense[it]], alarm_for, counter, parts
+            [it for it in buckets if is_dense[it]], flag_for, counter, parts
         )
         result += [stages.SparseUpdate(it) for it in buckets if not is_dense[it]]
 

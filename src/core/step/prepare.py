@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 
 from ..quantization.rounding import noise_key
 from ..runtime.device import Device
-from ..runtime.launch import DeviceCounter, device_counters
+from ..runtime.executor import DeviceCounter, device_counters
 from ..state.param_state import ParamState, new_state
-from ..state.placement import missing_forms, place_arrays, reserve
+from ..state.placement import missing_specs, place_arrays, reserve
 from .inputs import StepInputs
 from .params import CheckedParam
 
@@ -15,7 +15,7 @@ def prepare_states(inputs: StepInputs, members: Mapping[int, CheckedParam]) -> N
     """Allocate, move or convert the states, once there is room for all that are offloaded."""
     pending = {at: it for at, it in members.items() if not it.is_prepared(inputs.states[at])}
     arenas = reserve(
-        (it.place, missing_forms(inputs.states[at], it.place, it.layout))
+        (it.place, missing_specs(inputs.states[at], it.place, it.layout))
         for at, it in pending.items()
         if it.key.offload
     )

@@ -7,9 +7,9 @@ from ..arrays import Scalar
 from ..errors import warn
 from ..kernels.kernel import Totals
 from ..kernels.ops import is_number
+from ..runtime.batches import batch_totals
 from ..runtime.device import Device, device_of
-from ..runtime.execute import batch_totals
-from ..runtime.launch import Alarm, DeviceCounter, Executor, device_counters
+from ..runtime.executor import DeviceCounter, Executor, NonFiniteFlag, device_counters
 
 _FIELDS = ("backend", "fused", "grad_norm", "skipped", "nonfinite")
 
@@ -93,12 +93,12 @@ def export_report(report: StepReport | None) -> tuple[Any, ...] | None:
 
 
 class StepLog:
-    """What an optimizer's plans leave for each other: its step count, and alarms."""
+    """What an optimizer's plans leave for each other: its step count, and non-finite flags."""
 
     def __init__(self, step_count: int = 0) -> None:
         self._on_host = step_count
         self._counters: dict[Device, DeviceCounter] = {}
-        self._alarms: dict[tuple[Executor, str], Alarm] = {}
+        self._flags: dict[tuple[Executor, str], NonFiniteFlag] = {}
 
     @property
     def step_count(self) -> int:
@@ -114,13 +114,13 @@ class StepLog:
             (self._counters[device],) = device_counters(device, [0])
         return self._counters[device]
 
-    def alarm(self, executor: Executor, outcome: str) -> Alarm | None:
-        """An alarm for non-finite values with this outcome, if the device runs ahead of the host."""
-        if executor.device.read_async and (executor, outcome) not in self._alarms:
-            self._alarms[executor, outcome] = executor.alarm()
-        return self._alarms.get((executor, outcome))
+    def nonfinite_flag(self, executor: Executor, outcome: str) -> NonFiniteFlag | None:
+        """A flag for non-finite values with this outcome, if the device runs ahead of the host."""
+        if executor.device.read_async and (executor, outcome) not in self._flags:
+            self._flags[executor, outcome] = executor.nonfinite_flag()
+        return self._flags.get((executor, outcome))
 
     def warn_of_earlier_steps(self) -> None:
-        for (_, outcome), alarm in self._alarms.items():
-            if alarm.poll():
+        for (_, outcome), nonfinite_flag in self._flags.items():
+            if nonfinite_flag.poll():
                 warn(f"an earlier step had gradients or updates that were not finite; {outcome}")

@@ -6,8 +6,8 @@ from ..arrays import Array, Scalar, read_run, size_of
 from ..kernels.kernel import Totals
 from ..quantization.formats import Sparse
 from ..rules.kernels import StepSpec, idle_kernel, step_kernel
+from ..runtime.batches import run_one
 from ..runtime.device import Device
-from ..runtime.execute import run_one
 from ..runtime.sparse import Entries, index_dtype, look_up, nonzero, put, union
 from ..state.convert import significant
 

@@ -10,12 +10,12 @@ from ..gradients.norm import format_names, nonfinite_names
 from ..rules.kernels import norms_kernel
 from ..runtime.backend import ProcessGroup
 from ..runtime.device import to_host
-from ..runtime.launch import Alarm, DeviceCounter, Executor, scalar_rows
+from ..runtime.executor import DeviceCounter, Executor, NonFiniteFlag, scalar_rows
 from .buckets import Bucket
 from .context import Stage, StepContext
-from .launches import Tensors, add_totals, by_executor, first_pass
 from .matrices import MatrixUpdate, Member, batches
 from .sparse import step_sparse
+from .tables import Tensors, add_totals, by_executor, first_pass
 
 MASKED = "those elements were left as they were"
 
@@ -72,17 +72,17 @@ class Update:
         self,
         executor: Executor,
         buckets: Sequence[Tensors],
-        alarm: Alarm | None = None,
+        nonfinite_flag: NonFiniteFlag | None = None,
         counter: DeviceCounter | None = None,
     ) -> None:
-        self._buckets, self._has_alarm = buckets, alarm is not None
-        self._launch = executor.bind([it.table for it in buckets], alarm, counter)
+        self._buckets, self._has_flag = buckets, nonfinite_flag is not None
+        self._launch = executor.bind([it.table for it in buckets], nonfinite_flag, counter)
 
     def __call__(self, context: StepContext) -> None:
         operands = list(map(context.operands.__getitem__, self._buckets))
         results = self._launch(operands, context.scalars, context.should_step)
         for bucket, totals in zip(self._buckets, results):
-            add_totals(context, bucket.names, totals, self._has_alarm)
+            add_totals(context, bucket.names, totals, self._has_flag)
 
 
 def norm_stages(buckets: Sequence[Tensors]) -> list[Stage]:
@@ -93,7 +93,7 @@ def norm_stages(buckets: Sequence[Tensors]) -> list[Stage]:
 
 def update_stages(
     buckets: Sequence[Tensors],
-    alarm_for: Callable[[Executor], Alarm | None] = lambda _: None,
+    flag_for: Callable[[Executor], NonFiniteFlag | None] = lambda _: None,
     counter: tuple[Executor, DeviceCounter] | None = None,
     sharded: Sequence[Member] = (),
 ) -> list[Stage]:
@@ -108,10 +108,10 @@ def update_stages(
     shared = by_executor([it for it in buckets if it not in whole and it not in parts])
     counters = dict([counter] if counter else ())
     stages: list[Stage] = [
-        Update(it, shared[it], alarm_for(it), counters.get(it)) for it in {**shared, **counters}
+        Update(it, shared[it], flag_for(it), counters.get(it)) for it in {**shared, **counters}
     ]
     members = [Member(it, at, shape) for it in whole for at, shape in enumerate(it.shapes)]
-    return stages + [MatrixUpdate(it, alarm_for) for it in batches([*members, *sharded])]
+    return stages + [MatrixUpdate(it, flag_for) for it in batches([*members, *sharded])]
 
 
 class SparseUpdate:
@@ -134,7 +134,7 @@ class SparseUpdate:
                 totals = step_sparse(
                     bucket.device, bucket.spec, bucket.sparse, arrays, scalars, key
                 )
-            add_totals(context, [bucket.names[at]], totals, has_alarm=False)
+            add_totals(context, [bucket.names[at]], totals, has_flag=False)
             for name, column in given.arrays.items():
                 column[place] = arrays[name]
 
@@ -170,7 +170,7 @@ class CountSteps:
 
 
 def warn_of_masked(context: StepContext) -> None:
-    """Reads the counts of masked elements that no alarm looks after."""
+    """Reads the counts of masked elements that no flag looks after."""
     faulty = []
     for named in context.update_totals:
         if (partials := to_host(named.totals.partials)).nonzero()[0].size:

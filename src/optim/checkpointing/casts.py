@@ -20,7 +20,9 @@ def fragile_arrays(encoding: Encoding) -> set[str]:
     The scale of an int8 ratio is not among them: it is near 0.01 for gradients of any size.
     """
     ratios = {
-        f"{name}_scale" for name in encoding.states if encoding.unit(name) in encoding.offsets
+        f"{name}_scale"
+        for name in encoding.states
+        if encoding.reference_state(name) in encoding.offsets
     }
     return {
         name

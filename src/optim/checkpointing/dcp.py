@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ...core.errors import CheckpointError
+from ..distributed.sharding import is_distributed
 from ..parameters import Group, list_parameters
-from ..sharding import is_distributed
 
 _MODULE = "torch.distributed.checkpoint.state_dict"
 _GETTERS = ("get_state_dict", "get_optimizer_state_dict")

@@ -13,7 +13,7 @@ from ...core.arrays import pieces
 from ...core.quantization.formats import RESIDUAL, Encoding
 from ...core.runtime.device import Device
 from ...core.state.convert import PIECE, decode_range, decode_state, encode_arrays
-from ...core.state.layout import StateLayout, array_forms
+from ...core.state.layout import StateLayout, array_specs
 from ...core.state.param_state import ParamState
 
 #: Values in the other formats are encoded again without loss.
@@ -24,7 +24,7 @@ _TINY = torch.finfo(torch.float32).tiny
 
 def _carried_arrays(encoding: Encoding, size: int) -> dict[str, dict[str, int]]:
     """For each state whose floats have room for them, its arrays and their bytes."""
-    forms, result = array_forms(encoding.format, encoding.description, (size,)), {}
+    forms, result = array_specs(encoding.format, encoding.description, (size,)), {}
     for name, state in encoding.states.items():
         own = {
             part: length * getattr(torch, dtype).itemsize

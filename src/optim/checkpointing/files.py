@@ -13,12 +13,12 @@ from ...core.state.state_dict import (
     group_numbers,
     stored_group,
 )
+from ..distributed.sharding import is_dtensor
 from ..group_rules import GroupRules
 from ..parameters import Group, list_parameters, names_by_group
-from ..sharding import is_dtensor
-from .groups import STAMP_KEYS
+from .groups import METADATA_KEYS
 
-_NOT_SAVED = ("params", "param_names", *STATE_OPTIONS, *STAMP_KEYS)
+_NOT_SAVED = ("params", "param_names", *STATE_OPTIONS, *METADATA_KEYS)
 
 
 def export_file(
@@ -68,6 +68,10 @@ def import_file(
         else:
             stored = stored_group(contents, own, rule, f"group {number}")
         options = {k: v for k, v in stored.items() if k not in _NOT_SAVED}
-        stamps = {"params": members, "step_count": contents["step_count"], "rule": rule.name}
-        groups.append(options | stamps | {"version": contents["version"]})
+        saved_metadata = {
+            "params": members,
+            "step_count": contents["step_count"],
+            "rule": rule.name,
+        }
+        groups.append(options | saved_metadata | {"version": contents["version"]})
     return {"state": contents["parameters"], "param_groups": groups}

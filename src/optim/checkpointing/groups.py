@@ -19,17 +19,24 @@ from ...core.state.state_dict import (
     load_hyperparameters,
 )
 from ..group_rules import KEEPS_RULE
+from ..importers.origins import state_in_group, translate_group
 from ..options import FOREIGN_KEYS, check_decay
-from .origins import state_in_group, translate_group
 
 RuleOf = Callable[[Mapping[str, Any]], Rule]
 #: A state dict has these in its groups, which every checkpointing tool keeps.
-STAMP_KEYS = ("rule", "version", "step_count", KEEPS_RULE)
+METADATA_KEYS = ("rule", "version", "step_count", KEEPS_RULE)
 #: Names choose formats, so the stored ones do not replace the model's. Nor does a choice of rule.
-_NOT_LOADED = (*FOREIGN_KEYS, *STEP_OPTIONS, *STATE_OPTIONS, *STAMP_KEYS, "param_names", "use_muon")
+_NOT_LOADED = (
+    *FOREIGN_KEYS,
+    *STEP_OPTIONS,
+    *STATE_OPTIONS,
+    *METADATA_KEYS,
+    "param_names",
+    "use_muon",
+)
 
 
-def stamp(rule: Rule) -> dict[str, Any]:
+def metadata(rule: Rule) -> dict[str, Any]:
     """The entries that say whose a group is. ZeroRedundancyOptimizer saves only the groups."""
     return {"rule": rule.name, "version": VERSION}
 
@@ -45,7 +52,7 @@ def _export_value(value: Any, is_tuple: bool = False) -> Any:
     return unwrap(value)
 
 
-def stamp_groups(
+def add_metadata(
     rule_of: RuleOf, groups: Sequence[dict[str, Any]], step_count: int, states: Iterable[ParamState]
 ) -> None:
     """Complete the groups of a state dict that is being exported."""
@@ -55,7 +62,7 @@ def stamp_groups(
         for key, value in group.items():
             if key not in ("params", "param_names"):
                 group[key] = _export_value(value, isinstance(rule.defaults.get(key), tuple))
-        group.update(stamp(rule), step_count=step_count, version=version)
+        group.update(metadata(rule), step_count=step_count, version=version)
         if group.get("offload_dir") is not None:
             group["offload_dir"] = os.fsdecode(group["offload_dir"])
         if not isinstance(group.get("state", ""), str):  # Keep it loadable without pickle.

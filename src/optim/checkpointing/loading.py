@@ -10,8 +10,8 @@ from ...core.runtime.device import chosen_backend, device_of
 from ...core.state.param_state import ParamState
 from ...core.state.placement import OffloadingLoad, Place
 from .. import locality
-from ..sharding import to_local
-from ..valueless import is_valueless
+from ..distributed.sharding import to_local
+from ..meta_tensors import is_meta_or_fake
 
 
 def _aliased_arrays(old: object, entries: Mapping[str, Any]) -> dict[str, Any]:
@@ -54,7 +54,7 @@ class StateLoad:
             self._extras[param] = state
             return
         self.step_count = max(self.step_count, state["step"])
-        if offload is None or is_valueless(to_local(param)):
+        if offload is None or is_meta_or_fake(to_local(param)):
             self._states[param] = state
             return
         place = Place(device_of(to_local(param), self._backend), offload)

@@ -10,10 +10,10 @@ from ...core.state.param_state import ParamState
 from ...core.step.engine import Engine
 from ...core.step.signals import DeferredSignals
 from ..group_rules import GroupRules
+from ..hooks.step_gate import StepGate
 from ..parameters import Group, list_parameters
-from ..step_gate import StepGate
 from . import dcp, state_dicts, versions
-from .groups import load_groups, stamp_groups, without_state
+from .groups import add_metadata, load_groups, without_state
 from .loading import StateLoad
 
 StateDict = dict[str, Any]
@@ -62,7 +62,7 @@ def export(
             if (entries := optimizer.state.get(param))
         }
         count = optimizer._engine.log.step_count
-        stamp_groups(optimizer._rules.of, state["param_groups"], count, states.values())
+        add_metadata(optimizer._rules.of, state["param_groups"], count, states.values())
         finish(state)
 
     with optimizer._engine.lock:

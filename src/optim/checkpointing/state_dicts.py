@@ -22,8 +22,7 @@ from ...core.state.state_dict import (
     export_state,
     restore_state,
 )
-from ..layouts import layout_of
-from ..sharding import (
+from ..distributed.sharding import (
     factor_like,
     is_dtensor,
     join_shards,
@@ -32,12 +31,13 @@ from ..sharding import (
     to_full,
     to_local,
 )
-from ..slices import is_fsdp1
-from ..valueless import is_valueless, valueless_state
+from ..distributed.slices import is_fsdp1
+from ..importers.migrate import import_foreign_state
+from ..importers.origins import is_foreign_key
+from ..layouts import layout_of
+from ..meta_tensors import is_meta_or_fake, meta_state
 from . import casts, dcp
 from .elements import encode_floats, from_elements, to_elements
-from .migrate import import_foreign_state
-from .origins import is_foreign_key
 from .rows import Grid, export_dtype, from_rows, to_rows
 
 #: Rows at least this wide list their scales at little cost.
@@ -84,7 +84,7 @@ def export_param_state(
         others = export_param_state(_without_factors(state), param, call)
         return others | {"states": state["states"]} | factors
     flat = export_state(state)
-    if is_valueless(to_local(param)):
+    if is_meta_or_fake(to_local(param)):
         return flat
     if is_fsdp1(param):
         return _export_slice(state)
@@ -205,10 +205,10 @@ def import_param_state(
     part, hyperparameters = to_local(param), export_hyperparameters(rule, group)
     static = split_plain_values(rule, hyperparameters).static
     layout, key = layout_of(name, param, rule, static, state_config), noise_key(seed, name)
-    if is_valueless(part):
+    if is_meta_or_fake(part):
         step = entries.get("step", 0)
-        step = 0 if torch.is_tensor(step) and is_valueless(step) else int(step)
-        return valueless_state(part, layout, step, key)
+        step = 0 if torch.is_tensor(step) and is_meta_or_fake(step) else int(step)
+        return meta_state(part, layout, step, key)
     device = device_of(part, None, f"parameter {name!r}")
     device = device.host if state_config.offload else device
     if "format" not in entries:

@@ -11,10 +11,10 @@ from ...core.rules.hyperparameters import export_hyperparameters, split_plain_va
 from ...core.rules.rule import Rule, static_for
 from ...core.state.convert import decode_state
 from ...core.state.param_state import ParamState
+from ..distributed.sharding import dtensors, factor_like, is_dtensor, join_shards
+from ..importers.migrate import TORCH_NAMES
 from ..parameters import Group, list_parameters
-from ..sharding import dtensors, factor_like, is_dtensor, join_shards
-from .groups import STAMP_KEYS, RuleOf
-from .migrate import TORCH_NAMES
+from .groups import METADATA_KEYS, RuleOf
 
 #: Makes a state dict, with a function that exports one parameter's state.
 StateDictWith = Callable[[Callable[[ParamState, Any], dict[str, Any]]], dict[str, Any]]
@@ -106,7 +106,7 @@ def export(
                 initial = torch.full_like(param, h_of[param]["initial_accumulator_value"])
                 entries.update(step=torch.tensor(0.0), sum=initial)
     for group in state["param_groups"]:
-        for name in (*STAMP_KEYS, *STATE_OPTIONS, *_LACKING.get(rule.name, ())):
+        for name in (*METADATA_KEYS, *STATE_OPTIONS, *_LACKING.get(rule.name, ())):
             group.pop(name, None)
         if rule.name in ("adam", "adamw"):
             group["decoupled_weight_decay"] = rule.name == "adamw"

@@ -1,0 +1,87 @@
+"""What the stages that launch a rule's kernels share."""
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from array_api_compat import array_namespace
+
+from ..arrays import Array
+from ..gradients.encoding import GradientEncoding, reading_store
+from ..kernels.kernel import Kernel, Totals
+from ..rules.kernels import StepSpec
+from ..runtime.executor import Executor, Operands, TensorTable
+from .context import NamedTotals, StepContext
+
+
+class Tensors(Protocol):
+    """What the rule's own stages need of a bucket. The JAX front end has its own kind."""
+
+    executor: Executor
+    spec: StepSpec
+    store: GradientEncoding | None
+    table: TensorTable
+    names: list[str]
+    shapes: list[tuple[int, ...]]
+
+
+def by_executor(buckets: Sequence[Any]) -> dict[Executor, list[Any]]:
+    grouped = collections.defaultdict(list)
+    for bucket in buckets:
+        grouped[bucket.executor].append(bucket)
+    return grouped
+
+
+def first_pass(bucket: Tensors, table: TensorTable, kernel: Kernel) -> TensorTable:
+    """The table for a kernel that reads a step's operands before the update."""
+    return dataclasses.replace(table, kernel=reading_store(kernel, bucket.store), advances=False)
+
+
+def add_totals(
+    context: StepContext, names: Sequence[str], totals: Totals | None, has_flag: bool
+) -> None:
+    """Note an update's counts of masked elements."""
+    if totals and has_flag:
+        context.nonfinite.append(totals)
+    elif totals:
+        context.update_totals.append(NamedTotals(names, totals))
+
+
+def pick(column: Any, keys: Sequence[Any]) -> list[Any]:
+    return [column[key] for key in keys]
+
+
+def rows_of(table: TensorTable, positions: Sequence[int]) -> TensorTable:
+    """The table of some of a table's tensors."""
+    return dataclasses.replace(
+        table,
+        sizes=pick(table.sizes, positions),
+        keys=pick(table.keys, positions),
+        groups=pick(table.groups, positions),
+        addresses={name: pick(column, positions) for name, column in table.addresses.items()},
+        counters=table.counters and pick(table.counters, positions),
+        matrix_shapes=table.matrix_shapes and pick(table.matrix_shapes, positions),
+    )
+
+
+def operands_of(given: Operands, positions: Sequence[int]) -> tuple[Operands, list[int]]:
+    """The operands for the table of these positions, and their places in `given`."""
+    place_of = dict(zip(given.active, range(len(given.active))))
+    active = [row for row, at in enumerate(positions) if at in place_of]
+    places = [place_of[positions[row]] for row in active]
+    own = Operands(
+        active,
+        {name: pick(column, places) for name, column in given.arrays.items()},
+        {name: pick(column, places) for name, column in given.addresses.items()},
+        given.steps and pick(given.steps, places),
+    )
+    if given.tensor_scalars:
+        names, sums = given.tensor_scalars
+        rows = pick(sums, positions)
+        own.tensor_scalars = names, rows if isinstance(sums, list) else stack_arrays(rows)
+    return own, places
+
+
+def stack_arrays(arrays: Sequence[Array]) -> Array:
+    return array_namespace(arrays[0]).stack(list(arrays))

@@ -1,0 +1,1 @@
+"""Parameters that are sharded over processes: DTensors, and flat shards."""

@@ -1,0 +1,1 @@
+"""What runs during backward: the gradient store, and stepping as gradients arrive."""

@@ -1,0 +1,1 @@
+"""Reads the optimizer state that other libraries have saved."""

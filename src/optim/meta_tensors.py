@@ -1,0 +1,34 @@
+"""Meta and fake tensors, which have shapes and no values. As in torch they get state and count steps."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..core.state.layout import StateLayout
+from ..core.state.param_state import ParamState, new_state
+
+_IS_META = operator.attrgetter("is_meta")
+_PLAIN = {torch.Tensor, torch.nn.Parameter}
+
+
+def are_plain(tensors: Sequence[Any]) -> bool:
+    """Whether all are ordinary tensors with values. It is quick enough for every step."""
+    return set(map(type, tensors)) <= _PLAIN and not any(map(_IS_META, tensors))
+
+
+def is_meta_or_fake(tensor: torch.Tensor) -> bool:
+    """A fake tensor claims another device, but its storage is on the meta device."""
+    if type(tensor) in _PLAIN or tensor.layout is not torch.strided:
+        return tensor.is_meta
+    return tensor.untyped_storage().device.type == "meta"
+
+
+def meta_state(like: torch.Tensor, layout: StateLayout, step: int, key: int) -> ParamState:
+    """State whose arrays are the same kind of tensor as `like`."""
+    arrays = {
+        name: like.new_empty(length, dtype=getattr(torch, dtype))
+        for name, (length, dtype) in layout.arrays.items()
+    }
+    return new_state(layout, arrays, key, step)

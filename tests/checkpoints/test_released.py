@@ -1,0 +1,134 @@
+"""The two promises: programs written against a release run, and what it stored opens.
+
+support/released.py wrote the fixtures at the released commit. They are never written again.
+"""
+
+import json
+import pickle
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+import released
+import torch
+from released import CASES, LR, SHAPES, STEPS, arrays
+
+import slimstep as ss
+import slimstep.optax
+import slimstep.optim
+
+FOLDER = Path(__file__).parents[1] / "fixtures" / "0.1.0"
+EXPECTED = dict(np.load(FOLDER / "expected.npz"))
+#: A later release may warn of a format that is unsafe for a rule.
+pytestmark = pytest.mark.filterwarnings("ignore:.*is unsafe:slimstep.SlimstepWarning")
+
+
+def unpickled(file):
+    return pickle.loads((FOLDER / file).read_bytes())
+
+
+def test_every_released_name_takes_the_released_arguments():
+    today = released.interface()
+    for name, old in json.loads((FOLDER / "interface.json").read_text()).items():
+        assert name in today
+        new = today[name]
+        if old is not None:
+            positional = [it for it in old if it[1].startswith("POSITIONAL")]
+            assert new[: len(positional)] == positional, name
+            assert [it for it in old if it not in new] == [], name
+            assert [it for it in new if it not in old and it[2] == "required"] == [], name
+
+
+def assert_same_moments(prefix, moments):
+    for name in SHAPES:
+        start = f"{prefix}/{name}/"
+        expected = {it.removeprefix(start): x for it, x in EXPECTED.items() if it.startswith(start)}
+        np.testing.assert_equal({it: np.asarray(x) for it, x in moments(name).items()}, expected)
+
+
+def assert_same_step(prefix, results):
+    """The step moves a weight by up to 0.01. Processors differ in its last bits."""
+    for name, x in zip(SHAPES, results, strict=True):
+        np.testing.assert_allclose(x, EXPECTED[f"{prefix}/{name}"], rtol=0, atol=5e-7)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_pickled_optimizer_goes_on(case):
+    optimizer, params = pickle.loads(unpickled("plain.pickle")[case])
+    assert type(optimizer) is getattr(ss, CASES[case][0])
+    assert (optimizer.step_count, optimizer.lr, optimizer.state) == (STEPS, LR, CASES[case][1])
+    assert optimizer.last_step.grad_norm > optimizer.max_grad_norm == 9
+    assert (optimizer.last_step.skipped, optimizer.last_step.nonfinite) == (False, 0)
+    assert_same_moments(f"plain/{case}", optimizer.moments)
+    assert_same_step(f"plain/{case}", optimizer.step(params, arrays(STEPS + 1)).values())
+
+
+def assert_torch_goes_on(case, optimizer):
+    assert (optimizer.step_count, optimizer.param_groups[0]["lr"]) == (STEPS, LR)
+    assert_same_moments(f"torch/{case}", optimizer.moments)
+    size = optimizer.memory_usage()
+    released.torch_step(optimizer, STEPS + 1)
+    assert_same_step(f"torch/{case}", [x.detach() for x in optimizer.param_groups[0]["params"]])
+    assert case == "adamw-sparse" or optimizer.memory_usage() == size
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_pickled_torch_optimizer_goes_on(case):
+    optimizer = pickle.loads(unpickled("torch.pickle")[case])
+    assert type(optimizer) is getattr(slimstep.optim, CASES[case][0])
+    assert_torch_goes_on(case, optimizer)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_torch_state_dict_loads(case):
+    state_dict, weights = torch.load(FOLDER / "state_dicts.pt", weights_only=True)[case]
+    kind, state, _ = CASES[case]
+    params = [(name, torch.nn.Parameter(x)) for name, x in weights.items()]
+    optimizer = getattr(slimstep.optim, kind)(params, state=state, min_size=0, max_grad_norm=9.0)
+    optimizer.load_state_dict(state_dict)
+    assert_torch_goes_on(case, optimizer)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [case for case in CASES if case != "adamw-sparse"])
+def test_optax_state_is_restored_from_its_leaves_or_a_pickle(case):
+    tx, params = released.transformation(case), arrays(0)
+    paths, structure = jax.tree.flatten_with_path(tx.init(params))
+    with np.load(FOLDER / "optax_leaves.npz") as file:
+        stored = {name: file[name] for name in file if name.startswith(f"{case}/")}
+    assert list(stored) == [f"{case}/{jax.tree_util.keystr(path)}" for path, _ in paths]
+    forms = [(x.shape, x.dtype) for x in stored.values()]
+    assert forms == [(x.shape, x.dtype) for _, x in paths]
+    state = pickle.loads(unpickled("optax.pickle")[case])
+    assert jax.tree.structure(state) == structure
+    np.testing.assert_equal(jax.tree.leaves(state), list(stored.values()))
+    assert_same_moments(f"optax/{case}", lambda name: slimstep.optax.moments(state, name))
+    updates, _ = jax.jit(tx.update)(arrays(STEPS + 1), state, params)
+    assert_same_step(f"optax/{case}", [updates[name] for name in SHAPES])
+
+
+def test_pickled_utilities_go_on():
+    stored = unpickled("utilities.pickle")
+    stored["scaler"].update(True), stored["scaler"].update(True)
+    assert stored["scaler"].scale == 16
+    stored["accumulator"].add({"w": np.float32([5, 6])})
+    assert stored["accumulator"].pop()["w"].tolist() == [2, 3]
+    np.testing.assert_allclose(stored["packed"].to_f32(), [0, 1, -1], atol=0.02)
+    stored["multi"].add({"w": np.ones(2, "f")})
+    assert stored["multi"].remove("w")[0].tolist() == [1, 1]
+    own = type("Own", (ss.Optimizer,), {"rule": stored["rule"]})(lr=0.5)
+    assert own.step(np.zeros(1, "f"), np.ones(1, "f")) == pytest.approx(-0.5)
+    errors = [ss.CheckpointError, ss.NonFiniteError, ss.SlimstepWarning]
+    assert list(map(type, stored["errors"])) == errors
+    public = [getattr(module, name) for module in (ss, slimstep.optim) for name in module.__all__]
+    assert len(stored["names"]) == 62 and all(it in public for it in stored["names"])
+
+
+def test_the_released_names_resolve_in_a_new_process(python):
+    code = (
+        "import pickle, sys; print(len(pickle.loads(pickle.load(open(sys.argv[1], 'rb'))['lars'])"
+    )
+    assert python("-c", f"{code}[1]))", FOLDER / "plain.pickle").strip() == "2"
+    assert python("-c", f"{code}.state))", FOLDER / "torch.pickle").strip() == "2"
+    assert python("-c", f"{code}.stored))", FOLDER / "optax.pickle").strip() == "2"

@@ -1,0 +1,295 @@
+"""slimstep.jax beside optax: the same calls, the same updates, and the switch from one to the other."""
+
+import doctest
+import inspect
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from quick_xla import quick_compilation  # noqa: F401
+
+import optax
+import slimstep as ss
+import slimstep.jax
+import slimstep.optax
+
+pytestmark = pytest.mark.slow
+
+FALLING = optax.linear_schedule(0.1, 0.01, 8)
+MASK = {"w": True, "b": False}
+OPTIMIZERS = [
+    name
+    for name in slimstep.jax.__all__
+    if name.islower() and name not in ("from_optax_state", "schedule_free_eval_params")
+]
+TRANSPOSED = {"w": optax.contrib.MuonDimensionNumbers(1, 0), "b": None}
+VARIANTS = [
+    ("adam", {"b1": 0.5, "b2": 0.9, "eps": 0.0, "eps_root": 0.1, "nesterov": True}),
+    ("adamw", {"eps": 0.1, "weight_decay": FALLING, "mask": MASK}),
+    ("amsgrad", {"bias_correction_mu": False, "bias_correction_nu": False}),
+    ("radam", {"nesterov": True, "threshold": 6.5}),
+    (
+        "ademamix",
+        {"b3": optax.linear_schedule(0.9, 0.99, 5), "alpha": FALLING, "weight_decay": 0.1},
+    ),
+    ("lamb", {"weight_decay": 0.1, "mask": lambda tree: MASK}),
+    ("sgd", {"momentum": 0.8, "nesterov": True}),
+    ("lars", {"weight_decay": 0.1, "trust_ratio_mask": MASK, "eps": 0.5, "nesterov": True}),
+    ("rmsprop", {"centered": True, "momentum": 0.5, "initial_scale": 1.0, "bias_correction": True}),
+    ("rmsprop", {"centered": True, "eps_in_sqrt": False, "eps": 0.1}),
+    ("adagrad", {"initial_accumulator_value": 0.0, "eps": 0.1}),
+    ("adadelta", {"rho": 0.5, "weight_decay": 0.1, "weight_decay_mask": MASK}),
+    ("adafactor", {"min_dim_size_to_factor": 8, "momentum": 0.9, "weight_decay_rate": 0.1}),
+    ("muon", {"ns_coeffs": "dion", "nesterov": False, "muon_weight_dimension_numbers": TRANSPOSED}),
+    ("schedule_free_adamw", {"b1": 0.5, "weight_decay": 0.1, "weight_lr_power": 1.0}),
+]
+
+
+def optaxs(name):
+    return getattr(optax, name, None) or getattr(optax.contrib, name)
+
+
+def trees(count, shape=(16, 64), seed=0):
+    rng = np.random.default_rng(seed)
+    return [
+        {"w": rng.standard_normal(shape, "f"), "b": rng.standard_normal(shape[-1], "f")}
+        for _ in range(count)
+    ]
+
+
+def run(update, params, state, grads):
+    """The last weights and state, and every update."""
+    updates = []
+    for grad in grads:
+        change, state = update(grad, state, params)
+        updates.append(jax.device_get(change))
+        params = jax.tree.map(np.add, params, updates[-1])
+    return params, state, updates
+
+
+def error(got, expected):
+    """The largest relative error of any leaf."""
+    errors = jax.tree.map(lambda a, b: np.linalg.norm(a - b) / np.linalg.norm(b), got, expected)
+    return np.max(jax.tree.leaves(errors))
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_the_signature_is_optaxs_with_five_options(name):
+    ours, theirs = (
+        [(it.name, it.kind, it.default) for it in inspect.signature(f).parameters.values()]
+        for f in (getattr(slimstep.jax, name), optaxs(name))
+    )
+    assert ours[:-5] == theirs
+    options = {name: default for name, _, default in ours[-5:]}
+    assert options == {"state": "int8"} | dict.fromkeys(["min_size", "shards", "backend", "seed"])
+    assert all(f"    {it}: " in getattr(slimstep.jax, name).__doc__ for it in options)
+
+
+@pytest.mark.parametrize(("name", "arguments"), [(it, {}) for it in OPTIMIZERS] + VARIANTS)
+def test_float32_state_is_optax_from_the_start_and_after_a_switch(name, arguments):
+    start, *grads = trees(8)
+    start = jax.tree.map(
+        lambda x: x / 8, start
+    )  # optax's schedule-free updates lose digits to them.
+    theirs = optaxs(name)(FALLING, **arguments)
+    ours = getattr(slimstep.jax, name)(FALLING, **arguments, state="fp32")
+    if (
+        name == "muon"
+    ):  # Its loop would be compiled at each step. The others share their operations.
+        ours, theirs = (it._replace(update=jax.jit(it.update)) for it in (ours, theirs))
+    params, state, expected = run(theirs.update, start, theirs.init(start), grads[:2])
+    expected += run(theirs.update, params, state, grads[2:])[2]
+    assert error(run(ours.update, start, ours.init(start), grads)[2], expected) < 1e-5
+
+    state = slimstep.jax.from_optax_state(ours, state, params)
+    assert jax.tree.structure(state) == jax.tree.structure(ours.init(params))
+    assert error(run(ours.update, params, state, grads[2:4])[2], expected[2:4]) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "state", "size", "limit"),
+    [
+        ("adamw", {}, "int8", 2.1, 0.015),
+        ("adamw", {}, "int4", 1.1, 0.25),
+        ("adamw", {}, "bf16", 4, 0.01),
+        ("amsgrad", {}, "fp16", 6.1, 1e-3),
+        ("ademamix", {}, "int8", 3.1, 0.015),
+        ("adamax", {}, "int8", 2.1, 0.015),
+        ("adadelta", {}, "bf16", 4 + 1 / 32, 0.01),  # Its v is in fp16, with scales.
+        ("adadelta", {}, "int8", 3.1, 0.01),
+        ("rmsprop", {"centered": True, "momentum": 0.9}, "int8", 3.1, 0.02),
+        ("schedule_free_adamw", {}, "int8", 3.1, 0.01),
+    ],
+)
+def test_compressed_state_is_small_and_follows_optax(name, arguments, state, size, limit):
+    start, *grads = (tree["w"] for tree in trees(9, (16, 1024)))
+    theirs = optaxs(name)(FALLING, **arguments)
+    ours = getattr(slimstep.jax, name)(FALLING, **arguments, state=state)
+    _, final, got = run(jax.jit(ours.update), start, ours.init(start), grads)
+    assert 1e-5 < error(got, run(theirs.update, start, theirs.init(start), grads)[2]) < limit
+    assert sum(x.nbytes for x in jax.tree.leaves(final) if x.ndim) <= size * start.size
+
+
+@pytest.mark.parametrize(
+    ("name", "old_arguments", "arguments"),
+    [
+        ("adamw", {"weight_decay": 0.1}, {"weight_decay": 0.1}),
+        ("lars", {}, {}),
+        ("rmsprop", {"momentum": 0.5}, {"decay": 0.99, "eps_in_sqrt": False, "momentum": 0.5}),
+    ],
+)
+def test_a_run_of_the_older_module_goes_on(name, old_arguments, arguments):
+    start, *grads = (tree["b"] for tree in trees(5))
+    old, new = (
+        optax.chain(optax.clip(1.0), getattr(module, name)(optax.constant_schedule(0.1), **given))
+        for module, given in ((slimstep.optax, old_arguments), (slimstep.jax, arguments))
+    )
+    update = jax.jit(old.update)
+    params, state, _ = run(update, start, old.init(start), grads[:2])
+    got = run(new.update, params, slimstep.jax.from_optax_state(new, state, params), grads[2:])[2]
+    assert error(got, run(update, params, state, grads[2:])[2]) < 1e-3
+
+
+def test_a_switch_to_int8_inside_wrappers():
+    def wrapped(module, **options):
+        inject = optax.inject_hyperparams(module.adamw)(learning_rate=FALLING, **options)
+        parts = {True: inject, False: module.sgd(0.1, 0.9)}
+        return optax.chain(optax.ema(0.5), optax.partition(parts, MASK))
+
+    start, *grads = trees(5)
+    theirs, ours = wrapped(optax), wrapped(slimstep.jax, min_size=1000)
+    params, state, _ = run(theirs.update, start, theirs.init(start), grads[:3])
+    converted = slimstep.jax.from_optax_state(ours, state, params)
+    got = run(jax.jit(ours.update), params, converted, grads[3:])[2]
+    assert 1e-4 < error(got, run(theirs.update, params, state, grads[3:])[2]) < 0.01
+
+
+def test_schedule_free_weights_for_evaluation():
+    start, *grads = trees(6)
+    arguments = {"learning_rate": 0.1, "warmup_steps": 2}
+    theirs = optax.contrib.schedule_free_adamw(**arguments)
+    params, state, _ = run(theirs.update, start, theirs.init(start), grads)
+    expected = optax.contrib.schedule_free_eval_params(state, params)
+    ours = optax.chain(slimstep.jax.schedule_free_adamw(**arguments, min_size=1000))
+    converted = slimstep.jax.from_optax_state(ours, (state,), params)
+    got = slimstep.jax.schedule_free_eval_params(converted, params)
+    assert error(*(jax.tree.map(np.subtract, it, params) for it in (got, expected))) < 1e-3
+
+
+def test_a_state_that_does_not_fit_is_refused():
+    (params,), adam = trees(1), slimstep.jax.adam(0.1)
+    poisoned = optax.adam(0.1).init(params)
+    poisoned[0].nu["b"] *= np.nan
+    for tx, state, message in [
+        (adam, optax.sgd(0.1, 0.9).init(params), "a TraceState in place of one with mu, nu"),
+        (adam, optax.adamw(0.1).init(params), "does not fit"),
+        (adam, optax.adam(0.1).init(params["w"]), "for 1 parameters, not 2"),
+        (adam, optax.adam(0.1).init(trees(1, (64, 16))[0]), r"has shape \(16,\), not \(64,\)"),
+        (adam, poisoned, r"\['b'\] holds a NaN"),
+        (adam, slimstep.optax.lion(0.1).init(params), "lacks the moments m, v of 'b'"),
+        (slimstep.jax.lion(0.1), slimstep.optax.adam(0.1).init(params), "use the moment 'v'"),
+        (optax.adam(0.1), optax.adam(0.1).init(params), "has one of slimstep.jax within"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            slimstep.jax.from_optax_state(tx, state, params)
+
+
+@pytest.mark.parametrize(
+    ("name", "argument", "value"),
+    [
+        *((it, "mu_dtype", "bfloat16") for it in ("adam", "nadamw", "amsgrad", "lion", "muon")),
+        ("sgd", "accumulator_dtype", "bfloat16"),
+        ("adafactor", "dtype_momentum", jnp.bfloat16),
+        ("schedule_free_adamw", "state_dtype", "bfloat16"),
+        ("schedule_free_adamw", "b1", 0.0),
+        ("adam", "b2", 1.0),
+        ("adam", "eps", -1.0),
+        ("adam", "b1", FALLING),
+        ("adam", "betas", (0.9, 0.99)),
+        ("adam", "state", "int7"),
+        ("adam", "state", ss.Sparse()),
+        ("adam", "shards", 0),
+        ("adam", "min_size", 1.5),
+        ("adam", "backend", "torch"),
+    ],
+)
+def test_an_argument_that_cannot_be_honoured_is_refused_by_name(name, argument, value):
+    with pytest.raises((TypeError, ValueError), match=argument):
+        getattr(slimstep.jax, name)(0.1, **{argument: value})
+
+
+def test_bad_arrays_and_states_are_refused():
+    tx, params = slimstep.jax.adam(0.1, min_size=0), trees(1)[0]
+    state = tx.init(params)
+    with pytest.raises(TypeError, match="from_optax_state converts"):
+        tx.update(params, optax.adam(0.1).init(params))
+    with pytest.raises(ValueError, match="another format"):
+        slimstep.jax.adam(0.1, state="fp32").update(params, state)
+    with pytest.raises(ValueError, match=r"'b' has shape \(64,\); the gradient has shape \(3,\)"):
+        tx.update({**params, "b": np.ones(3, "f")}, state)
+    with pytest.raises(TypeError, match="gradient of 'b' has dtype int32"):
+        tx.update({**params, "b": np.ones(64, "i")}, state)
+    with pytest.raises(TypeError, match="'param' has dtype complex64"):
+        tx.init(np.ones(3, "F"))
+    with pytest.warns(ss.SlimstepWarning, match="int4 state is unsafe for lion"):
+        jax.eval_shape(slimstep.jax.lion(0.1, state="int4", min_size=0).init, params)
+
+
+@pytest.mark.parametrize("name", ["adam", "lars", "adafactor"])
+def test_a_non_finite_element_harms_nothing_else(name):
+    tx, (start, *grads) = getattr(slimstep.jax, name)(0.1, min_size=1000), trees(4)
+    for grad in grads[1].values():
+        grad.flat[:3] = np.nan, np.inf, 1e30
+    params, _, updates = run(jax.jit(tx.update), start, tx.init(start), grads)
+    for key in start:
+        assert np.isfinite(params[key]).all()
+        assert np.mean(updates[1][key] != 0) > 0.9 and np.any(updates[2][key].flat[:3])
+        assert name == "lars" or not np.any(updates[1][key].flat[:3])  # It has momentum to spend.
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_16_bit_weights_move_by_steps_below_their_precision(dtype):
+    tx, ones = slimstep.jax.sgd(1e-4), jnp.ones((64, 64), dtype)
+
+    def step(_, carried):
+        updates, state = tx.update(ones, carried[1], carried[0])
+        assert updates.dtype == dtype
+        return optax.apply_updates(carried[0], updates), state
+
+    params = np.float32(jax.lax.fori_loop(0, 100, step, (ones, tx.init(ones)))[0])
+    assert params.mean() == pytest.approx(0.99, abs=2e-4)
+    assert min(params.std(axis=0).min(), params.std(axis=1).min()) > 0
+
+
+def test_odd_leaves_and_a_format_for_each_name():
+    formats = {"a.0": "int4", "a.1": "int8", "empty": "int8", "scalar": "int8"}
+    tx = slimstep.jax.sgd(1.0, 0.5, state=lambda name, _: formats[name], min_size=0, seed=3)
+    params = {
+        "a": [np.ones(301, "f"), np.ones(2, "f")],
+        "empty": np.ones((0, 3), "f"),
+        "scalar": 1.0,
+    }
+    state = pickle.loads(pickle.dumps(tx.init(params)))
+    assert [x.dtype for x in jax.tree.leaves(state.inner[0].arrays["m"])] == ["B", "b", "f", "f"]
+    updates = run(jax.jit(tx.update), params, state, [params] * 2)[2][1]
+    for got, like in zip(*map(jax.tree.leaves, (updates, params))):
+        np.testing.assert_allclose(got, -1.5 * like, rtol=0.01, strict=got.ndim > 0)
+
+
+def test_float64_weights_keep_float64_state_or_compress_it():
+    with jax.enable_x64():
+        start, *grads = (jax.tree.map(np.float64, it) for it in trees(4))
+        ours, theirs = slimstep.jax.adamw(0.1, min_size=1000), optax.adamw(0.1)
+        got, expected = (
+            run(jax.jit(it.update), start, it.init(start), grads)[2] for it in (ours, theirs)
+        )
+    assert error(got[-1]["b"], expected[-1]["b"]) < 1e-12 < error(got, expected) < 0.01
+
+
+@pytest.mark.parametrize("function", [slimstep.jax.adamw, slimstep.jax.from_optax_state])
+def test_a_docstrings_example_runs(function):
+    example = doctest.DocTestParser().get_doctest(function.__doc__, {}, "", None, 0)
+    failed, attempted = doctest.DocTestRunner(verbose=False).run(example)
+    assert attempted and not failed
