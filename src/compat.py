@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .core.gradients import accumulator, replicas, scaler, transforms
+from .core.options import StateConfig
 from .core.quantization import formats
 from .core.rules.rule import Rule
 from .core.runtime import backend
@@ -26,7 +27,7 @@ _MOVED: Mapping[str, Mapping[str, Any]] = {
     "core.report": {"StepReport": StepReport},
     "core.rule": {"Rule": Rule},
     "core.scaler": {"LossScaler": scaler.LossScaler},
-    "core.work": {"Storage": formats.StateConfig},
+    "core.work": {"Storage": StateConfig},
     "optim.state_dicts": {"Live": dict},
 }
 

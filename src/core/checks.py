@@ -1,9 +1,8 @@
 """Validation of the numbers and arrays that users pass in."""
 
 import math
-import os
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from .arrays import FLOATS, Array, dtype_name
 
@@ -65,24 +64,3 @@ def float_dtype(array: Array, what: str) -> str:
     if name not in FLOATS:
         raise TypeError(f"{what} has dtype {name}; expected one of {', '.join(FLOATS)}")
     return name
-
-
-class Offload(NamedTuple):
-    """Where arrays are kept, in place of their parameter's device."""
-
-    place: str
-    #: For scratch files. None is the system's temporary directory.
-    directory: str | None
-
-
-def parse_offload(offload: object, directory: object = None) -> Offload | None:
-    """The options `offload` and `offload_dir`, checked."""
-    if offload not in (None, "cpu", "disk"):
-        raise ValueError(f'offload must be None, "cpu" or "disk", got {offload!r}')
-    if directory is None:
-        return Offload(offload, None) if isinstance(offload, str) else None
-    if not isinstance(directory, (str, os.PathLike)):
-        raise TypeError(f"offload_dir must be a path, got {directory!r}")
-    if offload != "disk":
-        raise ValueError(f'offload_dir needs offload="disk", got offload={offload!r}')
-    return Offload("disk", os.fsdecode(directory))

@@ -4,8 +4,7 @@ import fnmatch
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from .options import STATE_OPTIONS
-from .quantization.formats import StateConfig
+from .options import STATE_OPTIONS, StateConfig
 from .rules.choice import find_rule, group_defaults, other_rules_options
 from .rules.hyperparameters import default_hyperparameters, validate_hyperparameters
 from .rules.rule import Rule

@@ -29,12 +29,13 @@ from .rules.rule import Rule
 from .runtime.backend import DeviceId
 from .runtime.device import Device
 from .runtime.memory import location
+from .runtime.placement import Place
 from .state.convert import decode_state
 from .state.estimate import MemoryEstimate, estimate_state
 from .state.expansion import ExpansionBudget, check_plausible_size
 from .state.layout import SPARSE, StateLayout, format_name, state_layout
 from .state.param_state import ParamState, memory_savings
-from .state.placement import OffloadingLoad, Place
+from .state.placement import OffloadingLoad
 from .state.state_dict import (
     SavedGroup,
     check_header,

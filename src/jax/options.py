@@ -11,8 +11,8 @@ import jax.numpy as jnp
 
 from ..core.arrays import Array, Scalar
 from ..core.checks import as_float, is_count
-from ..core.options import DEFAULT_OPTIONS
-from ..core.quantization.formats import Sparse, StateConfig, StateOption
+from ..core.options import DEFAULT_OPTIONS, StateConfig
+from ..core.quantization.formats import Sparse, StateOption
 from ..core.quantization.rounding import int32, noise_key
 from ..core.runtime.device import PORTABLE, chosen_backend
 

@@ -16,8 +16,8 @@ from ..core.checks import float_dtype
 from ..core.errors import warn_once
 from ..core.kernels.norms import compute_dtype
 from ..core.kernels.ops import Ops
-from ..core.options import DEFAULT_OPTIONS
-from ..core.quantization.formats import StateConfig, StateOption
+from ..core.options import DEFAULT_OPTIONS, StateConfig
+from ..core.quantization.formats import StateOption
 from ..core.quantization.rounding import noise_key
 from ..core.rules import RULES
 from ..core.rules.hyperparameters import default_hyperparameters, split_hyperparameters

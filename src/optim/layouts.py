@@ -4,16 +4,16 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..core.arrays import dtype_name
-from ..core.checks import Offload
-from ..core.quantization.formats import StateConfig
+from ..core.options import StateConfig
 from ..core.quantization.rounding import noise_key
 from ..core.rules.hyperparameters import StaticConfig, export_hyperparameters, split_plain_values
 from ..core.rules.rule import Rule
 from ..core.runtime.device import chosen_backend, device_of
+from ..core.runtime.placement import Offload, Place
 from ..core.state.estimate import MemoryEstimate, estimate_state
 from ..core.state.layout import StateLayout, state_layout
 from ..core.state.param_state import ParamState, new_state
-from ..core.state.placement import Place, place_arrays, reserve
+from ..core.state.placement import place_arrays, reserve
 from .distributed.sharding import shard_of, to_local
 from .parameters import Group, list_parameters
 

@@ -13,8 +13,7 @@ from torch.optim.optimizer import ParamsT
 from ..core.constructors import bind_arguments, declare_arguments
 from ..core.gradients.store import GradientFormat, GradientStore
 from ..core.locks import FIRST_USE_LOCK
-from ..core.options import DEFAULT_OPTIONS, STATE_OPTIONS, STEP_OPTIONS, StepOptions
-from ..core.quantization.formats import StateConfig
+from ..core.options import DEFAULT_OPTIONS, STATE_OPTIONS, STEP_OPTIONS, StateConfig, StepOptions
 from ..core.quantization.rounding import noise_key
 from ..core.rules.choice import group_defaults
 from ..core.rules.hyperparameters import (

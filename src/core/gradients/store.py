@@ -6,16 +6,16 @@ from collections.abc import Hashable, Iterable
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
 from ..arrays import Array, Scalar, dtype_name
-from ..checks import Offload, parse_offload
 from ..kernels.kernel import Totals
 from ..kernels.norms import compute_dtype, norm_kernel
 from ..quantization.rounding import noise_key
 from ..runtime.batches import batch_totals, run_one
 from ..runtime.device import Device, device_of
 from ..runtime.offload import Arena, ArraySpec, is_reachable, refuse_fork
+from ..runtime.placement import Offload, Place, parse_offload
 from ..runtime.sparse import dense
 from ..state.estimate import MemoryEstimate, estimate_gradient
-from ..state.placement import Place, reserve
+from ..state.placement import reserve
 from .encoding import BLOCK, GradientEncoding, add_kernel, decode_kernel, reading_store
 
 GradientFormat: TypeAlias = Literal["fp32", "bf16", "int8"]

@@ -3,13 +3,12 @@
 import functools
 import math
 import numbers
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Literal, NamedTuple, TypeAlias, cast
 
 from ..arrays import Array, Scalar
-from ..checks import Offload, as_float, is_count, parse_offload
+from ..checks import as_float
 from ..kernels.kernel import Buffer
 from ..kernels.ops import Ops
 from .codecs import (
@@ -357,35 +356,3 @@ class Encoding:
 
 
 StateOption: TypeAlias = str | Sparse | Callable[[str, Array], str | Sparse]
-
-
-@dataclass(frozen=True)
-class StateConfig:
-    """How and where state is to be stored."""
-
-    state: StateOption
-    min_size: int
-    offload: str | None = None
-    offload_dir: str | os.PathLike[str] | None = None
-    master_bits: int | None = None
-
-    @property
-    def placement(self) -> Offload | None:
-        return parse_offload(self.offload, self.offload_dir)
-
-    def __post_init__(self) -> None:
-        parse_offload(self.offload, self.offload_dir)
-        if self.master_bits not in (None, 24):
-            raise ValueError(f"master_bits must be None or 24, got {self.master_bits!r}")
-        if not callable(self.state):
-            check_format(self.state)
-        if not is_count(self.min_size):
-            raise ValueError(f"min_size must be an integer >= 0, got {self.min_size!r}")
-
-    def format(self, name: str, param: Array, size: int, double: bool) -> str | Sparse:
-        """The format for one parameter. `double` says that its weights are float64."""
-        chosen = self.state(name, param) if callable(self.state) else self.state
-        chosen = check_format(chosen, f"state for parameter {name!r}")
-        if size < self.min_size or chosen == "fp32":
-            return "fp64" if double else "fp32"
-        return chosen

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from ..arrays import Array, Namespace
 from ..kernels.kernel import Kernel, Launcher
@@ -23,26 +23,6 @@ class DeviceId(NamedTuple):
         """From "cuda:1", "cpu", or anything that prints so."""
         kind, _, number = str(device).rpartition(":")
         return cls(kind, int(number)) if kind and number.isdigit() else cls(str(device))
-
-
-class ProcessGroup(Protocol):
-    """The processes that hold the shards of a tensor. Equal for tensors sharded alike."""
-
-    def sum(self, values: Any) -> Any:
-        """Add up a float64 matrix over the processes. A list of lists comes back as one.
-
-        An array may be overwritten.
-        """
-
-
-class Shard(NamedTuple):
-    """Says that a parameter is this process's part of a larger one."""
-
-    whole: Array
-    size: int
-    #: Tells the parts apart, so that each has its own rounding noise.
-    part: int
-    process_group: ProcessGroup | None
 
 
 class Layout(NamedTuple):

@@ -14,8 +14,8 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ..arrays import ITEM_BYTES, Array, ceil_div, size_of
-from ..checks import Offload
 from .device import Device, device_of
+from .placement import Offload
 
 #: An array's length and dtype.
 ArraySpec = tuple[int, str]

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..arrays import Array
-from ..quantization.formats import Encoding, Sparse, StateConfig, factor_shape, with_residual
+from ..options import StateConfig
+from ..quantization.formats import Encoding, Sparse, factor_shape, with_residual
 from ..rules.hyperparameters import StaticConfig
 from ..rules.rule import Rule, matrix_shape, needs_whole_tensors, static_for
-from ..runtime.backend import Shard
+from ..runtime.sharding import Shard
 from ..runtime.sparse import index_dtype
 
 SPARSE = "sparse"

@@ -5,24 +5,12 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ..arrays import Array, dtype_name, size_of
-from ..checks import Offload
 from ..runtime.device import Device, to_host
 from ..runtime.offload import Arena, ArraySpec, is_offloaded, is_placed, wait_for_writers
+from ..runtime.placement import Offload, Place
 from .convert import convert_state, reusable_arrays, zero_arrays
 from .layout import StateLayout
 from .param_state import ParamState
-
-
-class Place(NamedTuple):
-    """A parameter's device, and where its state is offloaded to, if anywhere."""
-
-    device: Device
-    offload: Offload | None
-
-    @property
-    def home(self) -> Device:
-        """The device of the state's arrays."""
-        return self.device.host if self.offload else self.device
 
 
 def reserve(needs: Iterable[tuple[Place, Iterable[ArraySpec]]]) -> dict[Place, Arena]:

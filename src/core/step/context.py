@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ..arrays import Scalar
 from ..kernels.kernel import Totals
-from ..runtime.backend import ProcessGroup
 from ..runtime.executor import Scalars
+from ..runtime.sharding import ProcessGroup
 from .signals import DeferredSignals
 
 

@@ -12,10 +12,10 @@ from ..gradients.scaler import next_loss_scale, scaler_inputs, store_loss_scale
 from ..kernels.kernel import Totals
 from ..kernels.norms import compute_dtype, norm_kernel
 from ..kernels.ops import SCALARS, Ops
-from ..runtime.backend import ProcessGroup
 from ..runtime.batches import batch_totals
 from ..runtime.device import to_host
 from ..runtime.executor import ColumnSum, Executor, NonFiniteFlag, Operands, Scalars, TensorTable
+from ..runtime.sharding import ProcessGroup
 from .buckets import Bucket
 from .context import NamedTotals, SquareSums, StepContext
 

@@ -3,31 +3,17 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any
 
 from ..arrays import Array
 from ..quantization.formats import FACTOR_AXES, factor_shape
 from ..rules.kernels import factor_kernel, sum_name, sums_kernel
 from ..runtime.executor import Operands, TensorTable
+from ..runtime.sharding import PartialSum, ProcessGroup
 from .buckets import Bucket
 from .context import StepContext
 from .inputs import StepInputs
 from .tables import by_executor, first_pass, operands_of, pick, rows_of
-
-
-class PartialSum(NamedTuple):
-    """One process's sums over some axes of its shard of `whole`."""
-
-    values: Array
-    whole: Array
-    axes: Sequence[int]
-
-
-class SumCompleter(Protocol):
-    """What a `ProcessGroup` has besides, for factored state."""
-
-    def complete_sums(self, sums: Sequence[PartialSum]) -> None:
-        """Add to each, in place, those of the processes with the other parts of its axes."""
 
 
 class _Factor:
@@ -134,8 +120,8 @@ class FactorUpdate:
                     partial[index, factor.name] = PartialSum(
                         values, shards[index].whole, factor.axes
                     )
-        by_group: dict[Any, list[PartialSum]] = {}
+        by_group: dict[ProcessGroup, list[PartialSum]] = {}
         for index, name in sorted(partial):  # An order that every process shares.
             by_group.setdefault(shards[index].process_group, []).append(partial[index, name])
         for group, alike in by_group.items():
-            cast(SumCompleter, group).complete_sums(alike)
+            group.complete_sums(alike)

@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 from ..arrays import Array
 from ..gradients.scaler import LossScaler
 from ..kernels.ops import is_number
-from ..options import STATE_OPTIONS, StepOptions
-from ..quantization.formats import StateConfig
+from ..options import STATE_OPTIONS, StateConfig, StepOptions
 from ..rules.hyperparameters import StaticConfig, default_hyperparameters, split_hyperparameters
 from ..rules.rule import Rule
-from ..runtime.backend import Shard
 from ..runtime.executor import Scalars
+from ..runtime.sharding import Shard
 from ..state.param_state import ParamState
 
 

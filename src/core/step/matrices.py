@@ -3,8 +3,8 @@
 import collections
 import functools
 import math
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol, cast
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, cast
 
 from ..arrays import Array
 from ..kernels.ops import Ops
@@ -12,6 +12,7 @@ from ..rules.hyperparameters import hyper_view
 from ..rules.kernels import StepSpec, matrix_kernel
 from ..rules.rule import matrix_shape
 from ..runtime.executor import Executor, NonFiniteFlag, Operands, Scalars, scalar_rows
+from ..runtime.sharding import ProcessGroup
 from .buckets import Bucket
 from .context import StepContext
 from .inputs import StepInputs
@@ -20,25 +21,6 @@ from .tables import Tensors, add_totals, first_pass, operands_of, pick, rows_of,
 #: The elements that a matrix function is given at once, unless one matrix has more. A CPU gains
 #: from batches only while the matrices are small.
 _CPU_BATCH, _GPU_BATCH = 1 << 20, 1 << 25
-
-
-class MatrixOwners(Protocol):
-    """What a `ProcessGroup` has besides, for the rules that need whole matrices."""
-
-    @property
-    def size(self) -> int: ...
-
-    def split_of(self, whole: Array) -> Hashable:
-        """Equal for tensors of this group that are cut alike."""
-
-    def cut_axes(self, whole: Array) -> Collection[int]:
-        """The axes along which a tensor of this group is cut."""
-
-    def map_whole(self, function: Callable[[Array], Array], parts: Array, like: Array) -> Array:
-        """Apply a function to a stack of tensors that are sharded `like` one, and shard its results.
-
-        `parts` stacks this process's shards. Each process gets some of the whole tensors.
-        """
 
 
 class Member(NamedTuple):
@@ -57,19 +39,20 @@ def matrix_shards(inputs: StepInputs, buckets: Sequence[Bucket]) -> list[Member]
     """The tensors of these sharded buckets whose rule needs whole matrices, in the inputs' order."""
     members = {}
     for bucket in (it for it in buckets if it.spec.rule.matrix):
-        owners = cast(MatrixOwners, bucket.process_group)
+        group = bucket.process_group
+        assert group and inputs.shards
         for position, index in enumerate(bucket.indices):
             whole = cast(Any, inputs.shards)[index].whole
-            split = bucket.process_group, owners.split_of(whole)
-            members[index] = Member(bucket, position, tuple(whole.shape), index, split, owners.size)
+            split = group, group.sharding_of(whole)
+            members[index] = Member(bucket, position, tuple(whole.shape), index, split, group.size)
     return [members[index] for index in sorted(members)]
 
 
-def _is_cut_between_matrices(spec: StepSpec, owners: MatrixOwners, whole: Array) -> bool:
+def _is_cut_between_matrices(spec: StepSpec, group: ProcessGroup, whole: Array) -> bool:
     """Whether each process has whole matrices of a stack, and so needs nothing from the others."""
     shape = tuple(whole.shape)
     is_stack = matrix_shape(spec.rule, spec.static, shape, "") == shape[-2:]
-    return is_stack and max(owners.cut_axes(whole)) < len(shape) - 2
+    return is_stack and max(group.sharded_axes(whole)) < len(shape) - 2
 
 
 def _batch_limit(device_kind: str) -> int:

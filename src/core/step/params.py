@@ -6,19 +6,20 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..arrays import Array, dtype_name, size_of
-from ..checks import Offload, float_dtype
+from ..checks import float_dtype
 from ..gradients.encoding import GradientEncoding
 from ..gradients.store import GradientSum
 from ..quantization.formats import Sparse
 from ..rules.kernels import StepSpec
 from ..rules.rule import static_for
-from ..runtime.backend import ProcessGroup, Scan
+from ..runtime.backend import Scan
 from ..runtime.device import Device, device_of
 from ..runtime.memory import Extent, Fingerprint, written_extent
+from ..runtime.placement import Offload, Place
+from ..runtime.sharding import ProcessGroup
 from ..runtime.sparse import dense
 from ..state.layout import StateLayout, state_layout
 from ..state.param_state import ParamState
-from ..state.placement import Place
 from ..state.state_dict import check_arrays
 from .inputs import GroupConfig, StepInputs
 

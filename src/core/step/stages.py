@@ -8,9 +8,9 @@ from typing import Any
 from ..errors import warn
 from ..gradients.norm import format_names, nonfinite_names
 from ..rules.kernels import norms_kernel
-from ..runtime.backend import ProcessGroup
 from ..runtime.device import to_host
 from ..runtime.executor import DeviceCounter, Executor, NonFiniteFlag, scalar_rows
+from ..runtime.sharding import ProcessGroup
 from .buckets import Bucket
 from .context import Stage, StepContext
 from .matrices import MatrixUpdate, Member, batches

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from ...core.checks import Offload
 from ...core.runtime.device import chosen_backend, device_of
+from ...core.runtime.placement import Offload, Place
 from ...core.state.param_state import ParamState
-from ...core.state.placement import OffloadingLoad, Place
+from ...core.state.placement import OffloadingLoad
 from .. import locality
 from ..distributed.sharding import to_local
 from ..meta_tensors import is_meta_or_fake

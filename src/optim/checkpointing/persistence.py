@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from ...core.errors import CheckpointError
-from ...core.quantization.formats import StateConfig
+from ...core.options import StateConfig
 from ...core.state.param_state import ParamState
 from ...core.step.engine import Engine
 from ...core.step.signals import DeferredSignals

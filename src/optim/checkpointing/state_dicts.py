@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from ...core.errors import CheckpointError
-from ...core.quantization.formats import StateConfig, factor_shape, with_residual
+from ...core.options import StateConfig
+from ...core.quantization.formats import factor_shape, with_residual
 from ...core.quantization.rounding import noise_key
 from ...core.rules.hyperparameters import export_hyperparameters, split_plain_values
 from ...core.rules.rule import Rule

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 from ...core.quantization.formats import FACTOR_AXES, factor_shape
-from ...core.runtime.backend import Shard
-from ...core.step.factors import PartialSum
+from ...core.runtime.sharding import PartialSum, Shard
 
 
 def dtensors() -> Any:
@@ -66,10 +65,10 @@ class _MeshGroup:
     def size(self) -> int:
         return int(math.prod(map(self.mesh.size, self.dimensions)))
 
-    def split_of(self, whole: Any) -> Hashable:
+    def sharding_of(self, whole: Any) -> Hashable:
         return tuple(whole.placements)
 
-    def cut_axes(self, whole: Any) -> set[int]:
+    def sharded_axes(self, whole: Any) -> set[int]:
         return {whole.placements[dimension].dim for dimension in self.dimensions}
 
     def map_whole(self, function: Callable[[Any], Any], parts: Any, like: Any) -> Any:

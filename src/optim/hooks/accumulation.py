@@ -10,7 +10,8 @@ import torch
 from ...core.arrays import dtype_name
 from ...core.gradients.store import GradientStore, GradientSum, SumLayout, count_nonfinite
 from ...core.locks import fork_safe_lock
-from ...core.quantization.formats import Sparse, StateConfig
+from ...core.options import StateConfig
+from ...core.quantization.formats import Sparse
 from ...core.quantization.rounding import noise_key
 from ...core.runtime.device import chosen_backend, device_of
 from ...core.runtime.executor import DeviceCounter
