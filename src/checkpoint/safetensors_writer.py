@@ -15,14 +15,12 @@ from typing import Any
 import numpy as np
 
 from ..core.arrays import ITEM_BYTES, Array, bytes_of, dtype_name, pieces, size_of
+from ..core.elements import ELEMENTS
 from ..core.errors import CheckpointError
 from ..core.runtime.device import device_of, to_host
 
-#: The format's code for each dtype that state can have.
-DTYPE_CODES = {
-    "float64": "F64", "float32": "F32", "int64": "I64", "int32": "I32", "int16": "I16",
-    "int8": "I8", "uint8": "U8",
-}  # fmt: skip
+#: The format's code for each dtype.
+DTYPE_CODES = {name: it.safetensors for name, it in ELEMENTS.items() if it.safetensors}
 #: The most that is copied to the host, or read back, at a time.
 PIECE_BYTES = 1 << 22
 #: The library refuses to read a longer header.

@@ -12,9 +12,10 @@ from typing import Any
 import safetensors
 
 from .. import AdamW, GradientAccumulator
+from ..core.elements import ELEMENTS
 from .table import table
 
-_FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_FLOATS = {it.safetensors: name for name, it in ELEMENTS.items() if it.is_float}
 _UNITS = {"K": 1, "M": 2, "G": 3, "T": 4}
 _INDEX = "*.safetensors.index.json"
 #: Each with its options, and the format of its gradient store. An offloading one offloads both.

@@ -5,16 +5,16 @@ import math
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
+from .elements import ELEMENTS
+
 Array: TypeAlias = Any
 Namespace: TypeAlias = Any
 #: A Python number, or a 0-d array where the value stays on a device or is traced.
 Scalar: TypeAlias = Any
 
-FLOATS = ("float32", "float64", "float16", "bfloat16")
-ITEM_BYTES = {
-    "float64": 8, "int64": 8, "float32": 4, "int32": 4,
-    "float16": 2, "bfloat16": 2, "int16": 2, "int8": 1, "uint8": 1,
-}  # fmt: skip
+FLOATS = tuple(name for name, element in ELEMENTS.items() if element.is_float)
+#: The bytes of an element, for each dtype that an array can have.
+ITEM_BYTES = {name: element.bits // 8 for name, element in ELEMENTS.items() if element.bits >= 8}
 
 
 @functools.cache
@@ -47,7 +47,7 @@ def ceil_div(count: int, unit: int) -> int:
 
 
 def pieces(size: int, length: int) -> Iterator[tuple[int, int]]:
-    """Cut range(size) into (start, stop) runs of at most `length`."""
+    """Split range(size) into (start, stop) runs of at most `length`."""
     return ((start, min(start + length, size)) for start in range(0, size, length))
 
 

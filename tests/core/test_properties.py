@@ -10,7 +10,8 @@ from hypothesis.extra import numpy as hnp
 
 import slimstep as ss
 from slimstep.core import arrays
-from slimstep.core.kernels.ops import FLOAT_LAYOUTS, Ops, float_from_bits, float_to_bits
+from slimstep.core.elements import ELEMENTS
+from slimstep.core.kernels.ops import Ops, float_from_bits, float_to_bits
 from slimstep.core.quantization.rounding import Dither, round_to_16_bits
 
 FORMATS = ["fp32", "fp16", "bf16", "int8", "int4"]
@@ -20,7 +21,7 @@ vectors = hnp.arrays("f", st.integers(1, 600), elements=finite)
 
 @given(vectors)
 def test_bits_by_arithmetic_are_the_real_ones(x):
-    layout = FLOAT_LAYOUTS["float32"]
+    layout = ELEMENTS["float32"]
     np.testing.assert_array_equal(float_to_bits(xp, x, layout), x.view("i"))
     np.testing.assert_array_equal(float_from_bits(xp, x.view("i"), layout).view("i"), x.view("i"))
 
@@ -31,8 +32,8 @@ def test_every_16_bit_pattern(dtype, rng):
     with np.errstate(invalid="ignore"):
         values = patterns.astype("h").view(dtype).astype("f")
     patterns, values = patterns[np.isfinite(values)], values[np.isfinite(values)]
-    np.testing.assert_array_equal(float_from_bits(xp, patterns, FLOAT_LAYOUTS[name]), values)
-    np.testing.assert_array_equal(float_to_bits(xp, values, FLOAT_LAYOUTS[name]), patterns)
+    np.testing.assert_array_equal(float_from_bits(xp, patterns, ELEMENTS[name]), values)
+    np.testing.assert_array_equal(float_to_bits(xp, values, ELEMENTS[name]), patterns)
     between = values * rng.uniform(0.5, 1, values.size).astype("f")
     np.testing.assert_array_equal(
         round_to_16_bits(Ops(xp), between, name, None), between.astype(dtype).astype("f")

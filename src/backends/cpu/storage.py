@@ -3,13 +3,11 @@
 import functools
 from collections.abc import Sequence
 
+from ...core.elements import ELEMENTS
 from ...core.kernels.kernel import Buffer
 from .ir import TYPES, Function, Value, constant, i64, integers
 
-BITS = {
-    "float64": 64, "float32": 32, "int32": 32, "float16": 16, "bfloat16": 16,
-    "int8": 8, "uint8": 8, "int4": 4, "uint4": 4,
-}  # fmt: skip
+BITS = {name: element.bits for name, element in ELEMENTS.items()}
 
 
 def is_code(element: str) -> bool:

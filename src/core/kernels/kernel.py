@@ -6,10 +6,8 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from ..arrays import Array, Scalar, ceil_div
+from ..elements import ELEMENTS
 from .ops import Ops
-
-#: How a library holds each kind of element that it might lack.
-_HELD_AS = {"int4": "uint8", "uint4": "uint8", "float16": "int16", "bfloat16": "int16"}
 
 #: The rows and columns of the matrices of which a tensor's elements are a row-major stack.
 MatrixShape = tuple[int, int]
@@ -58,12 +56,12 @@ class Buffer:
     @property
     def held_as(self) -> str:
         """The dtype of a state array with these elements."""
-        return _HELD_AS.get(self.element, self.element)
+        return ELEMENTS[self.element].held_as or self.element
 
     @property
     def packed(self) -> bool:
         """Two elements to a byte, the first in the low four bits."""
-        return self.element in ("int4", "uint4")
+        return ELEMENTS[self.element].bits == 4
 
     def axes(self, matrix_shape: MatrixShape) -> tuple[int, int]:
         """(terms, width): an array of shape (-1, terms, width), summed over terms, gives its entries."""

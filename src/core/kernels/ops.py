@@ -8,11 +8,12 @@ Python numbers, so one expression serves for hyperparameters and for arrays. And
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from array_api_compat import array_namespace, device
 
 from ..arrays import Array, Namespace, Scalar
+from ..elements import ELEMENTS, ElementType
 
 _FROM_MATH = "ceil cos exp expm1 floor hypot isfinite log log1p log2 log10 pow sin sqrt tanh"
 ON_NUMBERS: dict[str, Callable[..., Any]] = {
@@ -32,29 +33,6 @@ def is_number(value: object) -> bool:
 # Bit patterns by exact arithmetic, for libraries that cannot reinterpret memory.
 
 
-class FloatLayout(NamedTuple):
-    """The field widths of an IEEE 754 format."""
-
-    exponent: int
-    mantissa: int
-
-    @property
-    def bias(self) -> int:
-        return (1 << (self.exponent - 1)) - 1
-
-    @property
-    def sign(self) -> int:
-        """The sign bit, as the negative integer that it is in two's complement."""
-        return -(1 << (self.exponent + self.mantissa))
-
-
-FLOAT_LAYOUTS = {
-    "float32": FloatLayout(8, 23),
-    "float16": FloatLayout(5, 10),
-    "bfloat16": FloatLayout(8, 7),
-}
-
-
 def _powers(xp: Namespace, exponents: Array) -> Array:
     """2 to each exponent in [-126, 127]. From a table, as `pow` need not be exact."""
     table = [2.0**exponent for exponent in range(-126, 128)]
@@ -62,25 +40,25 @@ def _powers(xp: Namespace, exponents: Array) -> Array:
     return xp.reshape(xp.take(values, xp.reshape(exponents + 126, (-1,))), exponents.shape)
 
 
-def float_to_bits(xp: Namespace, x: Array, layout: FloatLayout) -> Array:
-    """The int32 patterns of float32 values that `layout` holds. Non-finite values give zero."""
+def float_to_bits(xp: Namespace, x: Array, element: ElementType) -> Array:
+    """The int32 patterns of float32 values that `element` can hold. Non-finite values give zero."""
     size = xp.where(xp.isfinite(x), xp.abs(x), xp.zeros_like(x))
-    least = 1 - layout.bias
+    least = 1 - element.bias
     normal = xp.clip(size, min=2.0**least)
-    guess = xp.clip(xp.astype(xp.floor(xp.log2(normal)), xp.int32), least, layout.bias)
+    guess = xp.clip(xp.astype(xp.floor(xp.log2(normal)), xp.int32), least, element.bias)
     ratio = normal / _powers(xp, guess)  # log2 may round across a power of two.
     exponent = guess + xp.astype(ratio >= 2.0, xp.int32) - xp.astype(ratio < 1.0, xp.int32)
-    significand = xp.astype(size / _powers(xp, exponent) * 2.0**layout.mantissa, xp.int32)
-    bits = (exponent - least) * (1 << layout.mantissa) + significand
-    return xp.where(xp.signbit(x), bits | layout.sign, bits)
+    significand = xp.astype(size / _powers(xp, exponent) * 2.0**element.mantissa_bits, xp.int32)
+    bits = (exponent - least) * (1 << element.mantissa_bits) + significand
+    return xp.where(xp.signbit(x), bits | element.sign_bit, bits)
 
 
-def float_from_bits(xp: Namespace, bits: Array, layout: FloatLayout) -> Array:
+def float_from_bits(xp: Namespace, bits: Array, element: ElementType) -> Array:
     """The float32 values of the int32 patterns of finite numbers."""
-    size = bits & ~layout.sign
-    field = xp.clip(size >> layout.mantissa, 1, 2 * layout.bias)
-    significand = xp.astype(size - (field - 1) * (1 << layout.mantissa), xp.float32)
-    value = significand * 2.0**-layout.mantissa * _powers(xp, field - layout.bias)
+    size = bits & ~element.sign_bit
+    field = xp.clip(size >> element.mantissa_bits, 1, 2 * element.bias)
+    significand = xp.astype(size - (field - 1) * (1 << element.mantissa_bits), xp.float32)
+    value = significand * 2.0**-element.mantissa_bits * _powers(xp, field - element.bias)
     return xp.where(bits < 0, -value, value)
 
 
@@ -141,12 +119,12 @@ class Ops:
         """The int32 bit patterns of float32 values."""
         if self._bitcast:
             return self._bitcast(x, self._xp.int32)
-        return float_to_bits(self._xp, x, FLOAT_LAYOUTS["float32"])
+        return float_to_bits(self._xp, x, ELEMENTS["float32"])
 
     def from_bits(self, patterns: Array) -> Array:
         if self._bitcast:
             return self._bitcast(patterns, self._xp.float32)
-        return float_from_bits(self._xp, patterns, FLOAT_LAYOUTS["float32"])
+        return float_from_bits(self._xp, patterns, ELEMENTS["float32"])
 
     def signed(self, x: Array, like: Array) -> Array:
         """int32 values times the signs of others: -1, 0 or 1."""

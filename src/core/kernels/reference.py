@@ -7,20 +7,21 @@ from typing import Any
 from array_api_compat import device
 
 from ..arrays import Array, Namespace, Scalar, ceil_div, dtype_name, read_run
+from ..elements import ELEMENTS
 from . import factored
 from .kernel import Buffer, Kernel, MatrixShape
-from .ops import FLOAT_LAYOUTS, Ops, float_from_bits, float_to_bits, is_number
+from .ops import Ops, float_from_bits, float_to_bits, is_number
 
 
 def widen(ops: Ops, stored: Array, buffer: Buffer) -> Array:
     """Stored elements as the float32, float64 or int32 that kernels compute with."""
     if buffer.element in ("float32", "float64", "int32"):
         return stored
-    if dtype_name(stored) in FLOAT_LAYOUTS:
+    if ELEMENTS[dtype_name(stored)].is_float:
         return ops.astype(stored, ops.float32)
     wide = ops.astype(stored, ops.int32)
-    if buffer.element in FLOAT_LAYOUTS:
-        return float_from_bits(ops, wide, FLOAT_LAYOUTS[buffer.element])
+    if ELEMENTS[buffer.element].is_float:
+        return float_from_bits(ops, wide, ELEMENTS[buffer.element])
     if buffer.packed:
         wide = ops.reshape(ops.stack([wide & 15, wide >> 4], axis=1), (-1,))
     return (wide ^ 8) - 8 if buffer.element == "int4" else wide
@@ -30,7 +31,7 @@ def _narrow(ops: Ops, wide: Array, buffer: Buffer, like: Array) -> Array:
     if buffer.packed:
         wide = (wide[0::2] & 15) | ((wide[1::2] & 15) << 4)
     elif dtype_name(like) == "int16":
-        wide = float_to_bits(ops, wide, FLOAT_LAYOUTS[buffer.element])
+        wide = float_to_bits(ops, wide, ELEMENTS[buffer.element])
     return ops.astype(wide, like.dtype, copy=False)
 
 

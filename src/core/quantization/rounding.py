@@ -11,6 +11,7 @@ import zlib
 from dataclasses import dataclass
 
 from ..arrays import Array, Scalar
+from ..elements import ELEMENTS
 from ..kernels.ops import Ops
 
 #: Blocks read their phases from one sequence, each at a multiple of 8 below this. That lets a CPU
@@ -19,8 +20,7 @@ WINDOWS = 1024
 #: Steps are counted modulo this for noise, so that a float32 holds the count exactly.
 TICKS = 1 << 23
 
-_LARGEST = {"float16": 65504.0, "bfloat16": (2 - 2**-7) * 2.0**127}
-FLOAT32_MAX = (2 - 2**-23) * 2.0**127
+FLOAT32_MAX = ELEMENTS["float32"].largest
 #: The most quantities that one step may round.
 MAX_STREAMS = 8
 
@@ -120,9 +120,4 @@ def round_to_16_bits(ops: Ops, x: Array, dtype: str, dither: Dither | None) -> A
 
 def largest(dtype: str) -> float:
     """The largest finite value of a 16-bit float."""
-    return _LARGEST[dtype]
-
-
-def overflows_with(dtype: str) -> float:
-    """A factor that makes a float32 infinite if rounding it to `dtype` could."""
-    return FLOAT32_MAX / _LARGEST[dtype] * (1 + 2**-20)
+    return ELEMENTS[dtype].largest

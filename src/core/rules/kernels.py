@@ -10,9 +10,9 @@ from ..kernels.kernel import Buffer, Function, Kernel
 from ..kernels.norms import compute_dtype, norm_from, rescaled, square_names, squares
 from ..kernels.ops import Ops
 from ..quantization.corrections import StateUpdate
-from ..quantization.formats import RESIDUAL, Encoding, with_residual
-from ..quantization.residual import join_master, split_master
-from ..quantization.rounding import TICKS, Dither, overflows_with, round_to_16_bits
+from ..quantization.formats import Encoding, with_residual
+from ..quantization.rounding import TICKS, Dither
+from ..quantization.weights import WeightEncoding, weight_encoding
 from .hyperparameters import Hyper, StaticConfig, hyper_view
 from .rule import FactorUpdate, Moments, Rule, Term, norm_terms
 
@@ -38,6 +38,10 @@ class StepSpec:
     def encoding(self) -> Encoding:
         states = self.static.states
         return Encoding(self.format, with_residual(states) if self.master else states)
+
+    @functools.cached_property
+    def weights(self) -> WeightEncoding:
+        return weight_encoding(self.param, self.master)
 
     @functools.cached_property
     def norms(self) -> Mapping[str, Term]:
@@ -66,8 +70,7 @@ class StepSpec:
         grad = rescaled(ops, inputs["grad"], scalars["factor"]) if self.scaled else inputs["grad"]
         state = self.encoding.decode(ops, inputs) | {it: inputs[it] for it in self.encoding.factors}
         state = {name: ops.convert(value, self.compute_dtype) for name, value in state.items()}
-        param = inputs["param"]
-        param = join_master(ops, param, inputs[RESIDUAL], self.param) if self.master else param
+        param = self.weights.decode(ops, inputs)
         for name, initial in self.static.initial:
             state[name] = ops.where(
                 h.step == 1, param if initial == "param" else initial, state[name]
@@ -93,8 +96,7 @@ def _step(spec: StepSpec, ops: Ops, inputs: Inputs, scalars: Scalars) -> dict[st
         )
     new = {name: ops.convert(value, encoding.dtype) for name, value in new.items()}
 
-    narrow = spec.param != spec.compute_dtype
-    checks = [grad * grad, new_param * overflows_with(spec.param) if narrow else new_param]
+    checks = [grad * grad, spec.weights.overflow_check(new_param)]
     # A scalar goes on whatever happens to the elements of the block that stores it.
     scalar_states = {
         name: ops.zeros_like(inputs[name]) + new.pop(name) for name in encoding.scalars
@@ -103,11 +105,7 @@ def _step(spec: StepSpec, ops: Ops, inputs: Inputs, scalars: Scalars) -> dict[st
     finite = ops.all_finite(*checks)
 
     *dithers, for_weights = Dither.streams(ops, h.step % TICKS, encoding.block, len(old) + 1)
-    weights = {"param": new_param}
-    if spec.master:
-        weights["param"], weights[RESIDUAL] = split_master(ops, new_param, spec.param, for_weights)
-    elif narrow:
-        weights["param"] = round_to_16_bits(ops, new_param, spec.param, for_weights)
+    weights = spec.weights.encode(ops, new_param, for_weights)
     old = {name: ops.convert(value, encoding.dtype) for name, value in old.items()}
     new = {name: ops.where(finite, new[name], old[name]) for name in new} | scalar_states
     offset, decays = h.offset if rule.offset else None, rule.decays(h) if rule.decays else {}

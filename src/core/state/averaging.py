@@ -5,12 +5,11 @@ import functools
 from collections.abc import Mapping
 
 from ..arrays import Array, Scalar, dtype_name
-from ..kernels.kernel import Buffer, Kernel
+from ..kernels.kernel import Kernel
 from ..kernels.norms import compute_dtype
 from ..kernels.ops import Ops
-from ..quantization.formats import RESIDUAL, Encoding
-from ..quantization.residual import join_master, split_master
-from ..quantization.rounding import round_to_16_bits
+from ..quantization.formats import Encoding
+from ..quantization.weights import weight_encoding
 from ..rules.schedule_free import lead_to_average
 from ..runtime.batches import run_one
 from ..runtime.device import device_of
@@ -21,22 +20,17 @@ NOT_TRAINING = "the weights are at their average, for evaluation; call train() b
 
 @functools.cache
 def _shift_kernel(encoding: Encoding, dtype: str) -> Kernel:
-    wide = compute_dtype(dtype)
+    weights = weight_encoding(dtype, encoding.has_residual)
     lead = Encoding(encoding.format, f"lead:{encoding.states['lead'].describe()}")
 
     def function(
         ops: Ops, inputs: Mapping[str, Array], scalars: Mapping[str, Scalar]
     ) -> dict[str, Array]:
-        shift = ops.convert(lead.decode(ops, inputs)["lead"], wide) * scalars["factor"]
-        if encoding.has_residual:
-            master = join_master(ops, inputs["param"], inputs[RESIDUAL], dtype) + shift
-            return dict(zip(("param", RESIDUAL), split_master(ops, master, dtype, None)))
-        param = inputs["param"] + shift
-        return {"param": param if dtype == wide else round_to_16_bits(ops, param, dtype, None)}
+        shift = ops.convert(lead.decode(ops, inputs)["lead"], weights.compute_dtype)
+        return weights.encode(ops, weights.decode(ops, inputs) + shift * scalars["factor"], None)
 
     buffers = {name: dataclasses.replace(it, access="read") for name, it in lead.buffers.items()}
-    buffers |= {RESIDUAL: encoding.buffers[RESIDUAL]} if encoding.has_residual else {}
-    buffers["param"] = Buffer(dtype, role="weight")
+    buffers |= weights.buffers
     return Kernel(f"the average of {dtype} weights", function, buffers, encoding.block)
 
 
