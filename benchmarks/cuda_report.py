@@ -8,8 +8,9 @@ import re
 from machine_code import disassemble, fast_loop
 
 from slimstep.backends.cpu.storage import BITS
-from slimstep.backends.gpu import nvrtc, source
-from slimstep.backends.gpu.arguments import CHUNK, Row
+from slimstep.backends.gpu.cuda import nvrtc, source
+from slimstep.backends.gpu.cuda.arguments import Row
+from slimstep.backends.gpu.templates import CHUNK
 from slimstep.cli.kernel import default_step_kernel
 from slimstep.cli.table import table
 from slimstep.core.quantization.formats import DENSE

@@ -54,13 +54,13 @@ def _layout(array: Array) -> Layout:
 
 
 def _compile(kernel: Kernel, device: DeviceId) -> Launcher | None:
-    from .gpu import cupy_device
+    from .gpu.cuda import cupy_device
 
     return cupy_device.launcher(kernel, device)
 
 
 def _watch(device: DeviceId) -> Callable[[Array], Callable[[], float | None]]:
-    from .gpu import cupy_device
+    from .gpu.cuda import cupy_device
 
     return cupy_device.watch
 
@@ -72,7 +72,7 @@ def _is_capturing(device: DeviceId) -> bool:
 
 
 def _pin(size: int, device: DeviceId) -> Any:
-    from .gpu import driver
+    from .gpu.cuda import driver
 
     return None if _cupy().cuda.runtime.is_hip else driver.pinned_buffer(size, device.number)
 

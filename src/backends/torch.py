@@ -125,19 +125,23 @@ def _compile(kernel: Kernel, device: DeviceId) -> Launcher | None:
     if device.kind == "cpu":
         address, threads = _torch().Tensor.data_ptr, _torch().get_num_threads
         return cpu_launcher(kernel, address, threads=threads, openmp=True)
-    if device.kind not in ("cuda", "mps"):
-        return None
-    from .gpu import torch_devices
+    if device.kind == "cuda":
+        from .gpu.cuda import torch_device as cuda
 
-    return torch_devices.launcher(kernel, device)
+        return cuda.launcher(kernel, device)
+    if device.kind == "mps":
+        from .gpu.metal import torch_device as metal
+
+        return metal.launcher(kernel)
+    return None
 
 
 def _watch(device: DeviceId) -> Callable[[Array], Callable[[], float | None]] | None:
     if device.kind != "cuda":
         return None
-    from .gpu import torch_devices
+    from .gpu.cuda import torch_device
 
-    return torch_devices.watch
+    return torch_device.watch
 
 
 def _is_capturing(device: DeviceId) -> bool:
@@ -155,7 +159,7 @@ def _from_buffer(buffer: memoryview, dtype: str) -> Array:
 def _pin(size: int, device: DeviceId) -> Any:
     if device.kind != "cuda" or _torch().version.hip:
         return None
-    from .gpu import driver
+    from .gpu.cuda import driver
 
     return driver.pinned_buffer(size, device.number)
 

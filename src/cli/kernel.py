@@ -71,7 +71,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from ..backends.cpu import jit, source, target
-    from ..backends.gpu import source as gpu
+    from ..backends.gpu.cuda.source import cuda_source
+    from ..backends.gpu.metal.source import metal_source
 
     if options.utility:
         kernel = _UTILITIES[options.utility](options.dtype)
@@ -82,9 +83,9 @@ def run(options: argparse.Namespace) -> int:
     if options.target != "cpu" and options.assembly:
         raise ValueError("--assembly is for --target cpu")
     if options.target == "cuda":
-        print(gpu.cuda_source([kernel]))
+        print(cuda_source([kernel]))
     elif options.target == "metal":
-        print(gpu.metal_source(kernel).text)
+        print(metal_source(kernel).text)
     elif options.assembly:
         print(jit.assembly(kernel, target.host_target()))
     else:

@@ -12,7 +12,7 @@ from cuda.bindings import driver as driver_bindings
 from cuda.bindings import nvrtc as nvrtc_bindings
 
 from slimstep.backends import Unavailable
-from slimstep.backends.gpu import cache, driver, nvrtc
+from slimstep.backends.gpu.cuda import cache, driver, nvrtc
 
 pytestmark = pytest.mark.slow
 

@@ -11,7 +11,7 @@ from conformance_runs import host_gpu_backend
 from host_cuda import recorded
 
 from slimstep.backends import Buffer, Kernel, Unavailable, registry
-from slimstep.backends.gpu import nvrtc, source
+from slimstep.backends.gpu.cuda import nvrtc, source
 from slimstep.backends.gpu.factored import Stack
 from slimstep.conformance import test_factored_buffers as factored
 from slimstep.core.gradients.encoding import GradientEncoding, reading_store

@@ -13,9 +13,12 @@ import torch
 import slimstep as ss
 import slimstep.optim
 from slimstep.backends import Batch, Buffer, DeviceId, Kernel, Unavailable, registry
-from slimstep.backends.gpu import cuda, metal, nvrtc, source, torch_devices
-from slimstep.backends.gpu.arguments import LARGE
-from slimstep.backends.gpu.block_loop import block_loop, header
+from slimstep.backends.gpu.block_loop import block_loop
+from slimstep.backends.gpu.cuda import executor, nvrtc, source, torch_device
+from slimstep.backends.gpu.cuda.arguments import LARGE
+from slimstep.backends.gpu.metal import launcher as metal
+from slimstep.backends.gpu.metal import torch_device as mps_device
+from slimstep.backends.gpu.templates import header
 from slimstep.cli.kernel import default_step_kernel
 from slimstep.core.gradients.accumulator import accumulate_kernel
 from slimstep.core.gradients.encoding import GradientEncoding, add_kernel, reading_store
@@ -80,10 +83,10 @@ def test_a_compile_error_is_a_reason_to_fall_back():
 def test_other_reasons_to_fall_back(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "6.0")
     with pytest.raises(Unavailable, match="ROCm"):
-        torch_devices.launcher(scale_kernel("float32"), DeviceId("cuda"))
+        torch_device.launcher(scale_kernel("float32"), DeviceId("cuda"))
     monkeypatch.delattr(torch.mps, "compile_shader")
     with pytest.raises(Unavailable, match=r"no torch\.mps\.compile_shader"):
-        torch_devices.launcher(scale_kernel("float32"), DeviceId("mps"))
+        mps_device.launcher(scale_kernel("float32"))
 
 
 @pytest.mark.parametrize(
@@ -147,7 +150,7 @@ def test_kernels_share_a_translation_unit():
         "small_blocks": default_step_kernel(ADAMW, "int4", "float32"),
         "doubles": default_step_kernel(ADAMW, "fp32", "float64"),
     }
-    parts = [header("cuda_prelude.h"), header("warp.h")]
+    parts = [header("cuda/prelude.h"), header("warp.h")]
     parts += [block_loop(kernel, name).text for name, kernel in kernels.items()]
     parts += ["static_assert(small_blocks::BLOCK == 128 && doubles::BLOCK == 256);"]
     parts += ["static_assert(sizeof(small_blocks::real) == 4 && sizeof(doubles::real) == 8);"]
@@ -157,7 +160,7 @@ def test_kernels_share_a_translation_unit():
 @pytest.mark.parametrize("dialect", ["cuda", "metal"])
 def test_the_general_loop_starts_at_the_first_nonfinite_block(install, monkeypatch, dialect):
     """With the general loop cut out, only what the fast loop stored is left."""
-    monkeypatch.setattr({"cuda": cuda, "metal": metal}[dialect], "probe", lambda *_: None)
+    monkeypatch.setattr({"cuda": executor, "metal": metal}[dialect], "probe", lambda *_: None)
     name = f"fast loop of {dialect}"
     install(
         host_gpu.backend(
@@ -186,7 +189,7 @@ def test_the_general_loop_starts_at_the_first_nonfinite_block(install, monkeypat
     ],
 )
 def test_division_is_right_where_the_hardware_reciprocal_is_not(monkeypatch, divisor):
-    monkeypatch.setattr(cuda, "probe", lambda *_: None)
+    monkeypatch.setattr(executor, "probe", lambda *_: None)
     backend = host_gpu.backend("", "cuda", registry.by_name("numpy"))
     kernel = Kernel(
         "a quotient",

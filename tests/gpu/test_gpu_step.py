@@ -12,7 +12,7 @@ from host_cuda import capture, recorded
 import slimstep as ss
 import slimstep.optim as so
 from slimstep.backends import registry
-from slimstep.backends.gpu.arguments import SMALL
+from slimstep.backends.gpu.cuda.arguments import SMALL
 
 pytestmark = pytest.mark.slow
 

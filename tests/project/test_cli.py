@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from slimstep.backends.gpu import nvrtc
+from slimstep.backends.gpu.cuda import nvrtc
 from slimstep.cli import main, workloads
 
 

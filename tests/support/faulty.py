@@ -8,7 +8,7 @@ from unittest import mock
 import host_gpu
 
 from slimstep.backends import DeviceId, Layout, hookimpl, numpy
-from slimstep.backends.gpu import cuda
+from slimstep.backends.gpu.cuda import executor
 from slimstep.core.quantization.rounding import Dither
 
 BASE = numpy.slimstep_backend()
@@ -84,7 +84,7 @@ def _gpu(old, new):
 
 def gpu_lanes_overlap():
     """Switches off the probe, which would catch it first."""
-    cuda.probe = lambda *_: None
+    executor.probe = lambda *_: None
     return _gpu("BLOCK + lane * 4", "BLOCK + lane / 2 * 8")
 
 

@@ -15,11 +15,11 @@ import numpy as np
 from slimstep.backends import Unavailable, hookimpl
 from slimstep.backends import numpy as numpy_backend
 from slimstep.backends import torch as torch_backend
-from slimstep.backends.gpu import source
-from slimstep.backends.gpu.arguments import LARGE, THREADS
-from slimstep.backends.gpu.cuda import CudaRuntime, cuda_launcher
-from slimstep.backends.gpu.metal import MetalRuntime, metal_launcher
-from slimstep.backends.gpu.packing import CudaCalls
+from slimstep.backends.gpu.cuda.arguments import LARGE
+from slimstep.backends.gpu.cuda.executor import CudaRuntime, cuda_launcher
+from slimstep.backends.gpu.cuda.packing import CudaCalls
+from slimstep.backends.gpu.metal.launcher import MetalRuntime, metal_launcher
+from slimstep.backends.gpu.templates import NAME, THREADS
 
 INCLUDE = Path(__file__).with_name("include")
 BUILDS = Path(__file__).parents[2] / "build" / "host_gpu"
@@ -41,7 +41,7 @@ def toolchain():
 @functools.cache
 def build(text, dialect):
     """The kernel's `launch` function, from a library that is compiled once and kept on disk."""
-    text = f"{text}\nLAUNCHER({source.NAME})\n"
+    text = f"{text}\nLAUNCHER({NAME})\n"
     # A fortified longjmp refuses to change stacks.
     flags = ["-std=c++20", "-shared", "-fPIC", "-w", "-U_FORTIFY_SOURCE"]
     flags += [f"-DTHREADS={THREADS}", *os.environ.get("HOST_GPU_FLAGS", "").split()]

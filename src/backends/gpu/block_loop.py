@@ -1,19 +1,12 @@
 """Generate `run_blocks`, the function that runs one kernel over a warp's blocks."""
 
-import importlib.resources
-import string
-
 from ...core.kernels.kernel import Kernel
 from ..fusion.graph import Graph, Level, Node
 from ..fusion.table import scalar_dtype
 from ..fusion.trace import Program, Source, Variant, needed_for, trace
 from .assumptions import NO_ASSUMPTIONS, TERM_LIMIT, Assumptions, fast_loop_assumptions
 from .expressions import STORED_TYPES, TYPES, access, definition, variable
-
-
-def header(name: str) -> str:
-    """The text of one of this package's C++ files."""
-    return importlib.resources.files(__package__).joinpath(name).read_text()
+from .templates import fill
 
 
 def pointer_types(kernel: Kernel) -> dict[str, str]:
@@ -132,7 +125,8 @@ def block_loop(kernel: Kernel, namespace: str) -> Source:
     fast_body = _LoopBody(kernel, fast, fast_loop_assumptions(fast)).statements()
     general_body = _LoopBody(kernel, general, NO_ASSUMPTIONS).statements()
     parameters = [f"{kind} b_{name}" for name, kind in pointer_types(kernel).items()]
-    text = string.Template(header("block_loop.h")).substitute(
+    text = fill(
+        "block_loop.h",
         namespace=namespace,
         block=kernel.block,
         real=TYPES[scalar_dtype(kernel)],

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 from ...core.arrays import ITEM_BYTES
 from ...core.kernels.kernel import Kernel
-from .arguments import CHUNK
 from .factored import Stack
+from .templates import CHUNK
 
 
 def chunk_starts(kernel: Kernel) -> str:

@@ -7,10 +7,12 @@ own before it: warps sum tiles of the tensor, and then the tiles' parts are merg
 import dataclasses
 import enum
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...core.arrays import ceil_div
 from ...core.kernels.kernel import Kernel, MatrixShape
+from .templates import CHUNK, fill
 
 #: The columns and the rows that one lane takes of a tile.
 SLOTS, STEPS = 8, 64
@@ -79,3 +81,10 @@ class Stack(NamedTuple):
 def extra_cells(kernel: Kernel) -> int:
     """A table's cells after a tensor's buffers: its `Stack`, and where each buffer's parts go."""
     return (len(Stack._fields) + len(kernel.summed)) * kernel.factored
+
+
+def factored_header(kernels: Sequence[Kernel], widest: str) -> list[str]:
+    if not any(kernel.factored for kernel in kernels):
+        return []
+    constants = f"PER_ROW, PER_COLUMN, PER_MATRIX, {SLOTS = }, {STEPS = }, REACH = {CHUNK}"
+    return [f"typedef {widest} Widest;", fill("factored.h", constants=constants)]

@@ -14,7 +14,7 @@ from ...core.kernels.kernel import Batch, Buffer, Kernel, Launcher
 from ...core.kernels.ops import Ops
 from ...core.quantization.formats import RESIDUAL
 from ..host import reinterpret
-from .arguments import CHUNK
+from .templates import CHUNK
 
 #: Each tensor's size and its offset in a larger array: a whole chunk and a tail, a misaligned
 #: sliver, and whole blocks. Only the last has finite gradients.

@@ -1,13 +1,12 @@
 """Generate `run_tile`, the function that works out a kernel's sums over one warp's tile."""
 
-import string
-
 from ...core.kernels.kernel import Kernel
 from ..fusion.graph import REDUCTIONS, Graph, Level, Node
 from ..fusion.table import scalar_dtype
 from ..fusion.trace import Source, needed_for, trace
-from .block_loop import header, pointer_types
+from .block_loop import pointer_types
 from .expressions import TYPES, definition, element_kind, variable
+from .templates import fill
 
 #: Each kind of buffer's entry for the element at hand.
 _INDICES = {
@@ -69,7 +68,8 @@ def tile_loop(kernel: Kernel, namespace: str) -> Source:
             after_row.append(f"{call}, line, exists, terms{node.number});")
         else:
             after_tile.append(f"{call}, columns{node.number}.sums);")
-    text = string.Template(header("tile_loop.h")).substitute(
+    text = fill(
+        "tile_loop.h",
         namespace=namespace,
         block=kernel.block,
         block_bits=kernel.block.bit_length() - 1,

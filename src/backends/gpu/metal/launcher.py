@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from ...core.arrays import Array, ceil_div
-from ...core.kernels.kernel import Batch, Kernel, Launcher, Totals
-from ..fusion.scalars import ScalarProgram
-from ..fusion.table import ADDRESSES, END_CHUNK, KEY, SCALARS, SIZE
-from .arguments import CHUNK, THREADS
-from .factored import Pass, Stack, extra_cells, passes
-from .probe import probe
+from ....core.arrays import Array, ceil_div
+from ....core.kernels.kernel import Batch, Kernel, Launcher, Totals
+from ...fusion.scalars import ScalarProgram
+from ...fusion.table import ADDRESSES, END_CHUNK, KEY, SCALARS, SIZE
+from ..factored import Pass, Stack, extra_cells, passes
+from ..probe import probe
+from ..templates import CHUNK, THREADS
+from ..tile_loop import can_tile
 from .source import metal_source, metal_sums_source
-from .tile_loop import can_tile
 
 #: Launches this many groups of `THREADS` threads. Arguments are device arrays and integers.
 Start = Callable[[int, Sequence[Any]], None]

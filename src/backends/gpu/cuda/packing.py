@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...core.arrays import ITEM_BYTES, Array, Scalar, ceil_div, dtype_name
-from ...core.kernels.kernel import Kernel, Totals
-from ...core.kernels.ops import is_number
-from ...core.runtime.executor import DeviceCounter, Operands, Scalars, TensorTable
-from ..fusion.table import scalar_dtype
-from .arguments import CHUNK, THREADS, Header, Row, Source, box
-from .factored import Pass, Stack, extra_cells, passes
+from ....core.arrays import ITEM_BYTES, Array, Scalar, ceil_div, dtype_name
+from ....core.kernels.kernel import Kernel, Totals
+from ....core.kernels.ops import is_number
+from ....core.runtime.executor import DeviceCounter, Operands, Scalars, TensorTable
+from ...fusion.table import scalar_dtype
+from ..factored import Pass, Stack, extra_cells, passes
+from ..templates import CHUNK, THREADS
+from .arguments import Header, Row, Source, box
 from .source import cuda_cases, cuda_kernel
 
 #: Launches this many groups of `THREADS` threads, with the words at this address as the argument.

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from ...core.errors import Unavailable
+from ....core.errors import Unavailable
 from . import cache
 from .driver import check_status
 

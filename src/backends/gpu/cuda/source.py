@@ -1,25 +1,23 @@
-"""Generates complete CUDA and Metal sources: a prelude, the kernels' loops, and an entry point."""
+"""Generates a complete CUDA source: a prelude, the kernels' loops, and an entry point."""
 
 import functools
-import string
 import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...core.errors import Unavailable
-from ...core.kernels.kernel import Kernel
-from ...core.runtime.executor import ScalarFunction
-from ..fusion import table
-from ..fusion.scalars import ScalarProgram
-from ..fusion.trace import Source, trace_scalars
-from . import arguments, calls
-from .arguments import CHUNK, SMALL, THREADS
-from .block_loop import block_loop, header, pointer_types
-from .expressions import TYPES
-from .factored import SLOTS, STEPS, Pass, passes
-from .tile_loop import tile_loop
-
-NAME = "slimstep_kernel"
+from ....core.kernels.kernel import Kernel
+from ....core.runtime.executor import ScalarFunction
+from ...fusion import table
+from ...fusion.scalars import ScalarProgram
+from ...fusion.trace import Source, trace_scalars
+from .. import calls
+from ..block_loop import block_loop, pointer_types
+from ..expressions import TYPES
+from ..factored import Pass, factored_header, passes
+from ..templates import CHUNK, NAME, THREADS, fill, header
+from ..tile_loop import tile_loop
+from . import arguments
+from .arguments import SMALL
 
 #: Operations on doubles that are not a call to the C function of the same name.
 _SCALAR_OPERATIONS = {
@@ -32,73 +30,8 @@ _SCALAR_OPERATIONS = {
 }  # fmt: skip
 
 
-def _fill(name: str, /, **values: object) -> str:
-    return string.Template(header(name)).substitute(values)
-
-
-def _metal_cell(number: int) -> str:
-    return f"CELL({table.ADDRESSES + number})"
-
-
-def _cuda_cell(number: int) -> str:
+def _cell(number: int) -> str:
     return f"tensor[BUFFERS + {number}]"
-
-
-def _factored_header(kernels: Sequence[Kernel], widest: str) -> list[str]:
-    if not any(kernel.factored for kernel in kernels):
-        return []
-    constants = f"PER_ROW, PER_COLUMN, PER_MATRIX, {SLOTS = }, {STEPS = }, REACH = {CHUNK}"
-    return [f"typedef {widest} Widest;", _fill("factored.h", constants=constants)]
-
-
-def _metal_start(kernel: Kernel) -> list[str]:
-    if table.scalar_dtype(kernel) == "float64":
-        raise Unavailable("Metal has no float64")
-    return [header("metal_prelude.h"), header("warp.h"), *_factored_header([kernel], "float")]
-
-
-def _metal_parameters(kernel: Kernel) -> str:
-    return ",\n    ".join(f"{pointer} b_{name}" for name, pointer in pointer_types(kernel).items())
-
-
-def metal_source(kernel: Kernel) -> Source:
-    """The source, and the scalars that the host works out for it, as Metal has no doubles."""
-    start, loop = _metal_start(kernel), block_loop(kernel, "generated")
-    offsets = list(map(_metal_cell, range(len(kernel.buffers))))
-    entry = _fill(
-        "metal_entry.h",
-        name=NAME,
-        namespace="generated",
-        chunk=CHUNK,
-        parameters=_metal_parameters(kernel),
-        origin=calls.origin(kernel, _metal_cell, offsets),
-        chunk_starts=calls.chunk_starts(kernel),
-        aligned=calls.aligned(kernel, offsets),
-        scalar_count=len(loop.scalars),
-        total_count=len(kernel.totals),
-        size_row=table.SIZE,
-        key_row=table.KEY,
-        scalars_row=table.SCALARS,
-        end_row=table.END_CHUNK,
-    )
-    return Source("\n".join([*start, loop.text, entry]), loop.scalars)
-
-
-def metal_sums_source(kernel: Kernel) -> Source:
-    """The same for the two passes that write a kernel's summed buffers."""
-    start, loop = _metal_start(kernel), tile_loop(kernel, "generated")
-    entry = _fill(
-        "metal_sums.h",
-        name=NAME,
-        namespace="generated",
-        parameters=_metal_parameters(kernel),
-        scalar_count=len(loop.scalars),
-        scalars_row=table.SCALARS,
-        pointers=calls.parts(kernel, _metal_cell, "workspace + {}"),
-        merge=calls.merge(kernel),
-        run_tile=calls.run_tile(kernel, f"CELL({table.KEY})"),
-    )
-    return Source("\n".join([*start, loop.text, entry]), loop.scalars)
 
 
 def _scalar_statements(program: ScalarProgram, read: str) -> str:
@@ -114,15 +47,15 @@ def _scalar_statements(program: ScalarProgram, read: str) -> str:
     return "\n".join(f"  const double s{number} = {value};" for number, value in enumerate(values))
 
 
-def _cuda_start(capacity: int) -> list[str]:
+def _preamble(capacity: int) -> list[str]:
     constants = {"CAPACITY": capacity, "CHUNK": CHUNK, "WARPS_PER_BLOCK": THREADS // 32}
     constants |= {"PAYLOAD_BITS": arguments.PAYLOAD_BITS}
     constants |= {
         it.name: it.value for it in (*arguments.Header, *arguments.Row, *arguments.Source)
     }
     listed = "".join(f"\n  {name} = {value}," for name, value in constants.items())
-    declarations = _fill("cuda_arguments.h", constants=listed, boxed=f"{arguments.BOXED}ll")
-    return [header("cuda_prelude.h"), header("warp.h"), declarations]
+    declarations = fill("cuda/arguments.h", constants=listed, boxed=f"{arguments.BOXED}ll")
+    return [header("cuda/prelude.h"), header("warp.h"), declarations]
 
 
 class CudaKernel(NamedTuple):
@@ -136,15 +69,15 @@ class CudaKernel(NamedTuple):
 def cuda_kernel(kernel: Kernel, which: Pass = Pass.BLOCKS) -> CudaKernel:
     pointers, real = pointer_types(kernel), TYPES[table.scalar_dtype(kernel)]
     definitions = "\n".join(
-        f"  {kind} b_{name} = ({kind})address_in(arguments, {_cuda_cell(number)});"
+        f"  {kind} b_{name} = ({kind})address_in(arguments, {_cell(number)});"
         for number, (name, kind) in enumerate(pointers.items())
     )
     if which == Pass.BLOCKS:
         loop, addresses = block_loop(kernel, "$namespace"), [f"i64(b_{it})" for it in pointers]
-        work = _fill(
-            "cuda_blocks.h",
+        work = fill(
+            "cuda/blocks.h",
             pointers=definitions,
-            origin=calls.origin(kernel, _cuda_cell, addresses),
+            origin=calls.origin(kernel, _cell, addresses),
             chunk_starts=calls.chunk_starts(kernel),
             aligned=calls.aligned(kernel, addresses),
             total_count=len(kernel.totals),
@@ -156,10 +89,10 @@ def cuda_kernel(kernel: Kernel, which: Pass = Pass.BLOCKS) -> CudaKernel:
             loop = Source(f"namespace $namespace {{ typedef {real} real; }}\n", [])
             work = calls.merge(kernel)
         finish = "  finish_chunk<0>(arguments, tensor.index, scalars, lane);\n"
-        work = "\n".join([definitions, calls.parts(kernel, _cuda_cell, "(real*){}"), work, finish])
+        work = "\n".join([definitions, calls.parts(kernel, _cell, "(real*){}"), work, finish])
     program = ScalarProgram(loop.scalars)
-    chunk = _fill(
-        "cuda_chunk.h",
+    chunk = fill(
+        "cuda/chunk.h",
         namespace="$namespace",
         input_count=len(program.inputs),
         scalar_program=_scalar_statements(program, "read_scalar(row[{}], counter, offset)"),
@@ -188,15 +121,15 @@ def cuda_source(kernels: Sequence[Kernel], capacity: int = SMALL) -> str:
         for number, case in enumerate(cuda_cases(kernels))
     ]
     call = "    case {0}: kernel{0}::run_chunk(arguments, tensor, piece, lane); break;"
-    entry = _fill(
-        "cuda_entry.h",
+    entry = fill(
+        "cuda/entry.h",
         name=NAME,
         # Five thread blocks fit a multiprocessor at 96 registers; a larger kernel would spill.
         resident=5 if all(map(_fits_96_registers, kernels)) else 2,
         cases="\n".join(map(call.format, range(len(bodies)))),
     )
-    headers = [*_cuda_start(capacity), header("cuda_tensors.h")]
-    return "\n".join([*headers, *_factored_header(kernels, "double"), *bodies, entry])
+    headers = [*_preamble(capacity), header("cuda/tensors.h")]
+    return "\n".join([*headers, *factored_header(kernels, "double"), *bodies, entry])
 
 
 class ScalarSource(NamedTuple):
@@ -210,11 +143,11 @@ def cuda_scalar_source(function: ScalarFunction) -> ScalarSource:
     results = trace_scalars(function)
     program = ScalarProgram(list(results.values()))
     outputs = [f"s{number}" for number in program.outputs]
-    entry = _fill(
-        "cuda_scalars.h",
+    entry = fill(
+        "cuda/scalars.h",
         name=NAME,
         scalar_program=_scalar_statements(program, "read_input(inputs + 3 * {}, lane)"),
         stores="\n".join(f"  results[{number}] = {it};" for number, it in enumerate(outputs)),
         nonfinite=outputs[list(results).index("nonfinite")],
     )
-    return ScalarSource("\n".join([*_cuda_start(SMALL), entry]), program.inputs, list(results))
+    return ScalarSource("\n".join([*_preamble(SMALL), entry]), program.inputs, list(results))

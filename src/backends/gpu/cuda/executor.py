@@ -6,12 +6,12 @@ from typing import Any
 
 from array_api_compat import array_namespace
 
-from ...core.arrays import Array, Scalar, dtype_name
-from ...core.errors import Unavailable, warn
-from ...core.kernels.kernel import Batch, Kernel, Totals
-from ...core.kernels.ops import Ops, is_number
-from ...core.runtime.device import Device
-from ...core.runtime.executor import (
+from ....core.arrays import Array, Scalar, dtype_name
+from ....core.errors import Unavailable, warn
+from ....core.kernels.kernel import Batch, Kernel, Totals
+from ....core.kernels.ops import Ops, is_number
+from ....core.runtime.device import Device
+from ....core.runtime.executor import (
     ColumnSum,
     DeviceCounter,
     Executor,
@@ -23,12 +23,12 @@ from ...core.runtime.executor import (
     TensorSums,
     TensorTable,
 )
+from ..factored import passes
+from ..probe import probe
+from ..tile_loop import can_tile
 from .arguments import SMALL
-from .factored import passes
 from .packing import CudaCalls, PackedLaunch, Start, Words
-from .probe import probe
 from .source import cuda_kernel, cuda_scalar_source, cuda_source
-from .tile_loop import can_tile
 
 
 class CudaRuntime:

@@ -7,8 +7,6 @@ parameter group. All that stays the same is in a table with a column per tensor.
 
 import enum
 
-#: Elements that one warp takes, and threads in a thread block.
-CHUNK, THREADS = 4096, 128
 #: The words that any launch can carry, and one on CUDA 12.1 or later.
 SMALL, LARGE = 512, 4095
 

@@ -8,12 +8,12 @@ from typing import Any
 import cupy
 import cupyx
 
-from ...core.arrays import Array
-from ...core.errors import Unavailable
-from ...core.kernels.kernel import Kernel, Launcher
-from ...core.runtime.backend import DeviceId
+from ....core.arrays import Array
+from ....core.errors import Unavailable
+from ....core.kernels.kernel import Kernel, Launcher
+from ....core.runtime.backend import DeviceId
 from . import driver, nvrtc
-from .cuda import CudaRuntime, cuda_launcher
+from .executor import CudaRuntime, cuda_launcher
 from .packing import CudaCalls
 
 #: Pinned buffers that a copy may yet write to, with its event. CuPy would reuse one that is dropped.

@@ -7,9 +7,9 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ...core.errors import Unavailable
-from .arguments import LARGE, SMALL, THREADS
-from .source import NAME
+from ....core.errors import Unavailable
+from ..templates import NAME, THREADS
+from .arguments import LARGE, SMALL
 
 
 def check_status(result: tuple[Any, ...]) -> Any:

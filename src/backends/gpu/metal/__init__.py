@@ -1,0 +1,1 @@
+"""Fused kernels for Apple GPUs, which torch compiles and launches."""
