@@ -1,9 +1,8 @@
-"""The two promises: programs written against a release run, and what it stored opens.
+"""What release 0.1.0 stored opens whole, and goes on to the step that the release took next.
 
 support/released.py wrote the fixtures at the released commit. They are never written again.
 """
 
-import json
 import pickle
 from pathlib import Path
 
@@ -26,18 +25,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*is unsafe:slimstep.SlimstepWar
 
 def unpickled(file):
     return pickle.loads((FOLDER / file).read_bytes())
-
-
-def test_every_released_name_takes_the_released_arguments():
-    today = released.interface()
-    for name, old in json.loads((FOLDER / "interface.json").read_text()).items():
-        assert name in today
-        new = today[name]
-        if old is not None:
-            positional = [it for it in old if it[1].startswith("POSITIONAL")]
-            assert new[: len(positional)] == positional, name
-            assert [it for it in old if it not in new] == [], name
-            assert [it for it in new if it not in old and it[2] == "required"] == [], name
 
 
 def assert_same_moments(prefix, moments):

@@ -57,6 +57,7 @@ def save(run):
         "float8_weights",
         "a_bad_full_state_dict_changes_nothing",
         "released_checkpoints_load",
+        "checkpoints_of_0_2_0_go_on",
         "deepspeed_slices",
         "other_libraries_state_in_and_out",
         "offloaded_master_weights_resume",

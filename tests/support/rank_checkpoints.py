@@ -4,6 +4,8 @@ import copy
 from pathlib import Path
 
 import pytest
+import released_0_2_0
+import released_dcp
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -148,3 +150,8 @@ def released_checkpoints_load():
         dcp.load(expected, checkpoint_id=RELEASED)
         assert_near(loaded, *expected.values(), 0.02 if "columns" in name else 0)
         assert optimizer.step_count == 2 and loaded[0].any()
+
+
+def checkpoints_of_0_2_0_go_on():
+    for how, case, form in released_0_2_0.DISTRIBUTED:
+        released_dcp.resume(Path(f"released-{dist.get_rank()}"), how, case, form, how)

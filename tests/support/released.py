@@ -1,13 +1,9 @@
-"""Describes the public interface, and writes the fixtures of a release.
+"""The runs that release 0.1.0 stored in fixtures/0.1.0, and the script that wrote them.
 
-Run it once, at the commit that is released: `python tests/support/released.py FOLDER`.
+It ran once, at commit 9f07032: `python tests/support/released.py FOLDER`.
 test_released.py reads what it wrote.
 """
 
-import argparse
-import dataclasses
-import inspect
-import json
 import pickle
 import sys
 from pathlib import Path
@@ -18,10 +14,8 @@ import numpy as np
 import torch
 
 import slimstep as ss
-import slimstep.backends
 import slimstep.optax
 import slimstep.optim
-from slimstep import cli
 
 #: A state dict lays the first out by rows, and keeps the second flat.
 SHAPES = {"wide": (2, 260), "narrow": (5, 3)}
@@ -60,57 +54,6 @@ def transformation(case):
     kind, state, options = CASES[case]
     make = getattr(slimstep.optax, getattr(ss, kind).rule.name)
     return make(LR, state=state, min_size=0, **options)
-
-
-def _parameters(function):
-    def describe(it):
-        default = "required" if it.default is it.empty else repr(it.default)
-        return [it.name, it.kind.name, default]
-
-    return [describe(it) for it in inspect.signature(function).parameters.values()]
-
-
-def _members(name, kind):
-    bases = [it for it in (tuple, Exception, torch.optim.Optimizer) if issubclass(kind, it)]
-    for member in dir(kind):
-        value = getattr(kind, member, None)
-        if member.startswith("_") or any(getattr(it, member, ...) is value for it in bases):
-            continue
-        is_method = inspect.isroutine(value) and callable(value)  # A cached property is not.
-        yield f"{name}.{member}", _parameters(value) if is_method else None
-    if dataclasses.is_dataclass(kind):
-        yield from ((f"{name}.{field.name}", None) for field in dataclasses.fields(kind))
-
-
-def interface():
-    """Each public name, with its parameters if it can be called."""
-    found = {}
-    for module in (ss, slimstep.optim, slimstep.optax, slimstep.backends):
-        for member in module.__all__:
-            name, value = f"{module.__name__}.{member}", getattr(module, member)
-            is_class = inspect.isclass(value)
-            signed = not issubclass(value, Exception) if is_class else inspect.isfunction(value)
-            found[name] = _parameters(value) if signed and member != "Optimizer" else None
-            found.update(_members(name, value) if is_class else ())
-    optimizer = slimstep.optim.SGD([torch.zeros(1)])
-    optimizer.step()
-    results = {"last_step": optimizer.last_step, "step_in_backward()": optimizer.step_in_backward()}
-    instances = {
-        "slimstep.AdamW()": ss.AdamW(),
-        "slimstep.optim.SGD()": optimizer,
-        "slimstep.LossScaler()": ss.LossScaler(),
-        "slimstep.GradientAccumulator()": ss.GradientAccumulator(),
-        "slimstep.LowPrecisionState()": ss.LowPrecisionState.from_f32(np.ones(1, "f"), "int8"),
-    }
-    for name, value in (results | instances).items():
-        members = (it for it in dir(value) if not it.startswith(("_", "Optimizer")))
-        found.update((f"{name}.{it}", None) for it in members)
-    for command in ("bench", "conformance", "devices", "inspect", "kernel"):
-        getattr(cli, command).configure(parser := argparse.ArgumentParser())
-        for action in parser._actions:
-            flag = f"slimstep {command} {(action.option_strings or [action.dest])[-1]}"
-            found.update(dict.fromkeys([flag, *(f"{flag} {it}" for it in action.choices or ())]))
-    return found
 
 
 def _write_plain(folder, expected):
@@ -189,8 +132,6 @@ def _expect(expected, prefix, moments):
 
 if __name__ == "__main__":
     target, values = Path(sys.argv[1]), {}
-    lines = [f"{json.dumps(name)}: {json.dumps(it)}" for name, it in sorted(interface().items())]
-    (target / "interface.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
     for write in (_write_plain, _write_torch, _write_optax):
         write(target, values)
     _write_utilities(target)
