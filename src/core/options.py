@@ -3,12 +3,20 @@
 import operator
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, Literal, TypedDict, get_args
 
 from .arrays import Array
 from .checks import as_limit, is_count
-from .quantization.formats import Sparse, StateOption, check_format
+from .quantization.formats import (
+    Sparse,
+    State,
+    StateOption,
+    check_choice,
+    check_state_names,
+    describe_formats,
+    format_for,
+)
 from .runtime.placement import Offload, parse_offload
 
 NonFinite = Literal["mask", "skip", "raise"]
@@ -19,8 +27,9 @@ class Options(TypedDict, total=False):
 
     Args:
         maximize: Whether to ascend the objective.
-        state: The format of the state: "fp32", "fp16", "bf16", "int8", "int4" or `Sparse()`, or a
-            function of a parameter's name and the parameter that returns one.
+        state: The format of the state: "fp32", "fp16", "bf16", "int8", "int4" or `Sparse()`. Or a
+            dict with one for each state, such as `{"m": "int4", "v": "int8"}`. Or a function of a
+            parameter's name and the parameter that returns either.
         min_size: Tensors with fewer elements keep float32 state.
         offload: Keeps the state off the device: in host memory ("cpu"), pinned if there is a GPU,
             or in memory-mapped scratch files ("disk").
@@ -82,6 +91,9 @@ class StateConfig:
     offload: str | None = None
     offload_dir: str | os.PathLike[str] | None = None
     master_bits: int | None = None
+    _: KW_ONLY
+    #: For the states that a dict of formats leaves out.
+    default_format: str = "fp32"
 
     @property
     def placement(self) -> Offload | None:
@@ -92,17 +104,31 @@ class StateConfig:
         if self.master_bits not in (None, 24):
             raise ValueError(f"master_bits must be None or 24, got {self.master_bits!r}")
         if not callable(self.state):
-            check_format(self.state)
+            object.__setattr__(self, "state", check_choice(self.state))
         if not is_count(self.min_size):
             raise ValueError(f"min_size must be an integer >= 0, got {self.min_size!r}")
 
-    def format(self, name: str, param: Array, size: int, double: bool) -> str | Sparse:
-        """The format for one parameter. `double` says that its weights are float64."""
-        chosen = self.state(name, param) if callable(self.state) else self.state
-        chosen = check_format(chosen, f"state for parameter {name!r}")
-        if size < self.min_size or chosen == "fp32":
-            return "fp64" if double else "fp32"
-        return chosen
+    def format(
+        self, name: str, param: Array, size: int, is_double: bool, states: Mapping[str, State]
+    ) -> str | Sparse:
+        """The format of one parameter's states, as a checkpoint names it.
+
+        `is_double` says that its weights are float64.
+        """
+        choice, what = self.state, f"state for parameter {name!r}"
+        elementwise = {key: it for key, it in states.items() if it.is_elementwise}
+        if callable(choice):
+            choice = check_choice(choice(name, param), what)
+            check_state_names(choice, elementwise, what)
+        if isinstance(choice, Mapping):
+            formats = {
+                key: choice.get(key) or format_for(it, self.default_format)
+                for key, it in elementwise.items()
+            }
+            choice = describe_formats(formats, states) if formats else self.default_format
+        if size < self.min_size or choice == "fp32":
+            return "fp64" if is_double else "fp32"
+        return choice
 
 
 @dataclass(slots=True)
@@ -138,5 +164,5 @@ class StepOptions:
 _NONFINITE = get_args(NonFinite)
 STEP_OPTIONS = tuple(field.name for field in fields(StepOptions))
 #: The options that a parameter group may set, beside its hyperparameters.
-STATE_OPTIONS = tuple(field.name for field in fields(StateConfig))
+STATE_OPTIONS = tuple(field.name for field in fields(StateConfig) if not field.kw_only)
 _read_step_options = operator.attrgetter(*STEP_OPTIONS)

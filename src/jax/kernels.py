@@ -9,8 +9,9 @@ from ..core.arrays import Array, Namespace, Scalar
 from ..core.kernels.kernel import Buffer, Kernel
 from ..core.kernels.ops import Ops, is_number
 from ..core.quantization.corrections import StateUpdate
-from ..core.quantization.formats import Encoding, parse_states
+from ..core.quantization.formats import parse_states
 from ..core.quantization.rounding import Dither, round_to_16_bits
+from ..core.quantization.state_encoding import StateEncoding
 from ..core.rules.hyperparameters import Hyper, StaticConfig, hyper_view
 from ..core.rules.rule import Moments, Rule
 from .portable import Arrays, Scalars
@@ -73,7 +74,7 @@ def scaling_kernel(program: Program, format: str, dtype: str, directs: bool) -> 
 
     Besides the program's scalars it takes "tick", and the "old_offset" of the stored ratios.
     """
-    rule, encoding = program.scaling.rule, Encoding(format, program.static.states)
+    rule, encoding = program.scaling.rule, StateEncoding(format, program.static.states)
 
     def function(ops: Ops, inputs: Arrays, scalars: Scalars) -> dict[str, Array]:
         h, grad = program.hyper(ops, scalars), inputs["grad"]

@@ -14,8 +14,9 @@ from ..core.arrays import Array, Scalar
 from ..core.checks import float_dtype
 from ..core.errors import warn_once
 from ..core.kernels.ops import Ops, is_number
-from ..core.quantization.formats import DENSE, Encoding
+from ..core.quantization.formats import DENSE, parse_states
 from ..core.quantization.rounding import TICKS
+from ..core.quantization.state_encoding import StateEncoding
 from ..core.rules.hyperparameters import default_hyperparameters, split_plain_values
 from ..core.rules.safety import unsafe_format_warnings
 from .conversion import Conversion, Pending, Source, is_converting
@@ -73,7 +74,9 @@ class _Stage:
             if not isinstance(x, bool)
         }
         formats = DENSE if callable(self.config.state) else (str(self.config.state),)
-        self._encodings = [Encoding(it, self._plain.static.states) for it in (*formats, *EXACT)]
+        self._encodings = [
+            StateEncoding(it, self._plain.static.states) for it in (*formats, *EXACT)
+        ]
         self._names = sorted({name for it in self._encodings for name in stored_buffers(it)})
 
     def _start(self, name: str, param: Array) -> dict[str, Array]:
@@ -82,8 +85,12 @@ class _Stage:
             float_dtype(param, f"parameter {name!r}")
         # Equinox passes integer buffers along with the weights, and gives them no gradient.
         trains = jnp.issubdtype(param.dtype, jnp.floating)
-        format = self.config.format(name, param) if trains else "fp32"
-        encoding, tiling = Encoding(format, self._plain.static.states), None
+        format = (
+            self.config.format(name, param, parse_states(self._plain.static.states))
+            if trains
+            else "fp32"
+        )
+        encoding, tiling = StateEncoding(format, self._plain.static.states), None
         if param.ndim and param.size:
             tiling = choose_tiling(param.shape, encoding.block, self.config.shard_count)
         messages = unsafe_format_warnings(self.scaling.rule, self._plain, [format])

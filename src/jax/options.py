@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from ..core.arrays import Array, Scalar
 from ..core.checks import as_float, is_count
 from ..core.options import DEFAULT_OPTIONS, StateConfig
-from ..core.quantization.formats import Sparse, StateOption
+from ..core.quantization.formats import Sparse, State, StateOption
 from ..core.quantization.rounding import int32, noise_key
 from ..core.runtime.device import PORTABLE, chosen_backend
 
@@ -114,12 +114,11 @@ class StageConfig:
                 values[name] = _count(values[name], name, least)
         return cls(may_fuse=may_fuse(values.pop("backend")), **values)
 
-    def format(self, name: str, param: Array) -> str:
+    def format(self, name: str, param: Array, states: Mapping[str, State]) -> str:
         """The format of one parameter's state. A scalar has no blocks, so it is never compressed."""
         least = max(_count(self.min_size, "min_size"), 2)
-        format = StateConfig(self.state, least).format(
-            name, param, param.size, param.dtype == "float64"
-        )
+        config = StateConfig(self.state, least, default_format=_DEFAULTS["state"])
+        format = config.format(name, param, param.size, param.dtype == "float64", states)
         refuse_sparse(format, f"parameter {name!r}")
         return str(format)
 

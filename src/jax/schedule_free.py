@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import optax
 
 from ..core.arrays import Array, Namespace, Scalar
-from ..core.quantization.formats import FORMATS, Encoding, describe_states
+from ..core.quantization.formats import FORMATS, describe_states
+from ..core.quantization.state_encoding import StateEncoding
 from ..core.rules import SCHEDULE_FREE_ADAMW
 from ..core.rules.hyperparameters import Hyper
 from ..core.rules.rule import Moments, Rule
@@ -128,7 +129,7 @@ def _is_state(node: object) -> bool:
 
 
 def _averages(state: ScheduleFreeState, params: Any) -> Any:
-    encodings = [Encoding(format, describe_states(_STATES)) for format in FORMATS]
+    encodings = [StateEncoding(format, describe_states(_STATES)) for format in FORMATS]
 
     def average(param: Array, *parts: Any) -> Array:
         if isinstance(parts[0], optax.MaskedNode) or not jnp.issubdtype(param.dtype, jnp.floating):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from ..core.arrays import Array, Scalar
 from ..core.kernels.ops import Ops
-from ..core.quantization.formats import Encoding
+from ..core.quantization.state_encoding import StateEncoding
 from . import launch
 from .kernels import Program, scaling_kernel
 from .portable import Arrays, Scalars, split_scalars
@@ -20,7 +20,7 @@ from .tiling import Tiling
 @dataclasses.dataclass(frozen=True)
 class CompressedStep:
     program: Program
-    encoding: Encoding
+    encoding: StateEncoding
     tiling: Tiling
     may_fuse: bool
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from ..core.arrays import Array, dtype_name
 from ..core.kernels.kernel import Buffer, Kernel
 from ..core.kernels.ops import Ops
-from ..core.quantization.formats import Encoding
+from ..core.quantization.state_encoding import StateEncoding
 from ..core.rules.rule import Moments
 from . import launch
 from .portable import Arrays, Scalars
@@ -20,14 +20,14 @@ EXACT = ("fp32", "fp64")
 _UNUSED = Buffer("int8", "block")
 
 
-def stored_buffers(encoding: Encoding) -> dict[str, Buffer]:
+def stored_buffers(encoding: StateEncoding) -> dict[str, Buffer]:
     """The encoding's arrays, but for the offset: that is the same in every block of a step."""
     offsets = encoding.offsets.values()
     return {name: it for name, it in encoding.buffers.items() if name not in offsets}
 
 
 def zero_arrays(
-    encoding: Encoding, names: Sequence[str], param: Array, tiling: Tiling | None
+    encoding: StateEncoding, names: Sequence[str], param: Array, tiling: Tiling | None
 ) -> dict[str, Array]:
     """An array for each name, sharded like the parameter."""
     buffers = stored_buffers(encoding)
@@ -37,8 +37,8 @@ def zero_arrays(
 
 
 def read_layout(
-    encodings: Iterable[Encoding], arrays: Arrays, shape: Shape
-) -> tuple[Encoding, Tiling | None]:
+    encodings: Iterable[StateEncoding], arrays: Arrays, shape: Shape
+) -> tuple[StateEncoding, Tiling | None]:
     """Which of the encodings the arrays have, and their blocks if any.
 
     Only the arrays can tell: within `shard_map`, `shape` is that of a shard.
@@ -69,7 +69,7 @@ def read_layout(
 
 
 @functools.cache
-def _codec_kernel(encoding: Encoding, encodes: bool) -> Kernel:
+def _codec_kernel(encoding: StateEncoding, encodes: bool) -> Kernel:
     """Converts between the stored arrays, with no offset, and each moment's buffer "NAME_value"."""
 
     def function(ops: Ops, inputs: Arrays, _: Scalars) -> Mapping[str, Array]:
@@ -87,7 +87,7 @@ def _like(param: Array, dtype: str) -> Array:
 
 
 def encode(
-    encoding: Encoding, tiling: Tiling | None, arrays: Arrays, values: Moments, param: Array
+    encoding: StateEncoding, tiling: Tiling | None, arrays: Arrays, values: Moments, param: Array
 ) -> dict[str, Array]:
     """Arrays like `arrays` that hold the values, rounded to nearest."""
     zeros = _like(param, encoding.dtype)
@@ -98,7 +98,7 @@ def encode(
     return launch.run(_codec_kernel(encoding, True), tiling, given, 0, {}, may_fuse=False)
 
 
-def decode(encoding: Encoding, tiling: Tiling | None, arrays: Arrays, param: Array) -> Moments:
+def decode(encoding: StateEncoding, tiling: Tiling | None, arrays: Arrays, param: Array) -> Moments:
     """The moments, for an encoding in which none is relative to another."""
     if tiling is None:
         return {name: arrays[name] for name in encoding.states}

@@ -6,7 +6,7 @@
 import abc
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ..arrays import Array, Scalar
 from ..kernels.kernel import Buffer
@@ -45,6 +45,10 @@ class Codec(abc.ABC):
     def spacing(self, ops: Ops, parts: Parts) -> Scalar:
         """The distance between levels relative to their size, or None if that is not constant."""
         return None
+
+    def rescale_ratio(self, ops: Ops, ratio: Array, x: Array) -> Array:
+        """Adjust m / x for any clamping of x by `encode`, so that the decoded m is unchanged."""
+        return ratio
 
 
 def _block_peak(ops: Ops, bits: Array) -> Array:
@@ -254,17 +258,12 @@ class Logarithmic(Codec):
 
     width: int
     octaves: int
+    #: What is added to x before an average is divided by it. Values too small to matter beside it
+    #: are clamped: that quotient has an error of about offset / 127, which a later division by a
+    #: far smaller x alone, in another format or with a smaller eps, would blow up.
     offset: Scalar = None
     #: The fewest octaves that a snapped grid spans.
     least_octaves: Scalar = None
-
-    def beside(self, offset: Scalar) -> "Logarithmic":
-        """For roots to which `offset` is added. Those too small to matter beside it are clamped.
-
-        An average over root + offset has an error of about offset / 127. Were the root far less,
-        a later division by it alone, in another format or with a smaller eps, would blow that up.
-        """
-        return replace(self, offset=offset)
 
     @property
     def parts(self) -> Mapping[str, Buffer]:
@@ -307,21 +306,8 @@ class Logarithmic(Codec):
             low = ops.maximum(low, matters - 7 * _OCTAVE)
         return least < low, *self.fit(ops, low, ops.maximum(high - low, 0))
 
-    def ratio(self, ops: Ops, average: Array, x: Array) -> Array:
-        """average / (x + offset). With no offset it is zero where x is.
-
-        A tiny gradient has a square that underflows, but an average that does not. Their quotient
-        would set the scale for its whole block.
-        """
-        if self.offset is None:
-            return average / ops.where(x > 0.0, x, math.inf)
-        return average / (x + self.offset)
-
-    def rescaled(self, ops: Ops, ratio: Array, x: Array) -> Array:
-        """A ratio to x + offset, made one to what that becomes if x is clamped.
-
-        Its numerator would otherwise grow with x, at every step and without bound.
-        """
+    def rescale_ratio(self, ops: Ops, ratio: Array, x: Array) -> Array:
+        """Without this, m would grow with a clamped x, at every step and without bound."""
         clamped, first, _, _ = self.fitted(ops, x)
         bottom = ops.from_bits(first)
         old, new = ops.minimum(x, bottom), bottom

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 
 from ..arrays import Array, Scalar
 from ..kernels.ops import Ops
-from .formats import Encoding, SlowAverage, State
+from .formats import State
 from .rounding import Dither
+from .state_encoding import SlowAverage, StateEncoding
 
 Values = Mapping[str, Array]
 
@@ -36,7 +37,7 @@ class StateUpdate:
     """Encodes one step's new state, given what the step started from."""
 
     ops: Ops
-    encoding: Encoding
+    encoding: StateEncoding
     #: The state before the step: its arrays, and its decoded values.
     stored: Values
     old: Values
@@ -53,11 +54,11 @@ class StateUpdate:
         """The arrays to store. `slow_averages` is the result of `find_slow_averages`."""
         values, slow = dict(new), {}
         for name in slow_averages:
-            if unit := self.encoding.reference_state(name):
-                values[unit] = self._clamp_magnitude(name, unit, values)
-                if name in self.decays and unit in self.decays:
+            if reference := self.encoding.reference_state(name):
+                values[reference] = self._clamp_magnitude(name, reference, values)
+                if name in self.decays and reference in self.decays:
                     values[name] = self._smooth_average(name, new)
-                    slow[name] = self._slow_average(name, unit)
+                    slow[name] = self._slow_average(name, reference)
         for name in self.decays:
             if f"{name}max" in new:
                 values[f"{name}max"] = self._discount_maximum(name, new)
@@ -67,7 +68,7 @@ class StateUpdate:
         """1 − the state's decay, clamped so that it can be divided by."""
         return self.ops.maximum(1 - self.decays.get(name, _SLOW_DECAY), 2.0**-30)
 
-    def _clamp_magnitude(self, name: str, unit: str, new: Values) -> Array:
+    def _clamp_magnitude(self, name: str, reference: str, new: Values) -> Array:
         """The magnitude, stopped from decaying where that would make the average an outlier.
 
         Once an element's gradient stops, the ratio of a slow average to the root grows without
@@ -75,7 +76,7 @@ class StateUpdate:
         the elements whose gradients go on. The average is preserved, for when the gradient returns.
         """
         ops, offset = self.ops, 0.0 if self.offset is None else self.offset
-        root, old_root = ops.sqrt(new[unit]), ops.sqrt(self.old[unit])
+        root, old_root = ops.sqrt(new[reference]), ops.sqrt(self.old[reference])
         size, grad = ops.abs(new[name]), ops.abs(self.grad)
         typical = (grad > 0.75 * root) & (grad < 1.5 * root)
         ratio = size / ops.where(typical, root + offset, math.inf)
@@ -89,7 +90,7 @@ class StateUpdate:
         needed = size * ops.where(peak > 0.0, staleness * (1.0 / limit), idle) - offset
         floor = ops.minimum(needed, old_root)
         growing = size * old_root > ops.abs(self.old[name]) * root
-        return ops.where(growing & (floor > root), floor * floor, new[unit])
+        return ops.where(growing & (floor > root), floor * floor, new[reference])
 
     def _smooth_average(self, name: str, new: Values) -> Array:
         """The average, moved by a much faster average of the gradient if the rule has one.
@@ -108,10 +109,10 @@ class StateUpdate:
         weight = ops.minimum(10 * rate * self.step, 1.0) * ops.maximum(1 - 50 * lag, 0.0)
         return new[name] - weight * lag * self.decays[fast] * (new[fast] - self.old[fast])
 
-    def _slow_average(self, name: str, unit: str) -> SlowAverage:
+    def _slow_average(self, name: str, reference: str) -> SlowAverage:
         """How to round an average that sums errors from which its root has long recovered."""
         ops, rate = self.ops, self._rate(name)
-        own, other = (ops.maximum(self._rate(it), 1 / self.step) for it in (name, unit))
+        own, other = (ops.maximum(self._rate(it), 1 / self.step) for it in (name, reference))
         # This coupling gives the ratio of the two the least variance. A coarser root costs
         # accuracy at once and repays it over the average's memory, so it comes in gradually.
         return SlowAverage(2 * own / (own + other), 4 * ops.minimum(rate * self.step, 1.0))
@@ -135,7 +136,8 @@ class StateUpdate:
         deviations = ops.sqrt(2 * log_n) * (1.03 + 0.7 * spacing) + 0.5 * log_n * spacing
         excess = deviations * (ops.sqrt(rounding + natural) - ops.sqrt(natural))
         # Rounded again at every step, the maximum itself ends up on the level above.
-        excess = excess + own_spacing * (0.5 + 0.25 * own_spacing)
+        if own_spacing is not None:
+            excess = excess + own_spacing * (0.5 + 0.25 * own_spacing)
         # While the magnitude is still rising from zero, it soon overtakes a small excursion.
         excess = excess * excess / (excess + (0.4 * ops.exp(-memories) + 2.0**-30))
         factor = 1.0 / (1.0 + excess * (1.0 + 0.5 * excess))  # Near exp(−excess).

@@ -1,16 +1,14 @@
-"""State formats: which codec stores each kind of state, and how a rule's states fit together."""
+"""Kinds of state, the formats that store them, and the text by which a checkpoint names both."""
 
 import functools
 import math
 import numbers
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
-from typing import Literal, NamedTuple, TypeAlias, cast
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal, NamedTuple, TypeAlias
 
-from ..arrays import Array, Scalar
+from ..arrays import Array
 from ..checks import as_float
-from ..kernels.kernel import Buffer
-from ..kernels.ops import Ops
 from .codecs import (
     Asymmetric,
     BFloat16,
@@ -20,16 +18,13 @@ from .codecs import (
     Float16,
     Linear,
     Logarithmic,
-    Parts,
-    PerBlock,
     SnappedLog,
 )
-from .rounding import Dither
 
 KINDS = ("average", "magnitude", "sum", "scalar")
 #: The axes of a parameter along which one entry of a factored state extends.
 FACTOR_AXES = {"row": (-1,), "column": (-2,), "matrix": (-2, -1)}
-#: The array that `master_bits=24` adds, and its entry at the end of a list of states.
+#: The array that `master_bits=24` adds, and its entry at the end of a description of states.
 RESIDUAL, _RESIDUAL_ENTRY = "param_residual", "param:residual"
 
 
@@ -86,6 +81,11 @@ class State:
         """Whether it has an entry for each row, column or matrix."""
         return self.per != "element"
 
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether it has an entry for each element, and so a format."""
+        return not self.is_factored and self.kind != "scalar"
+
     def describe(self) -> str:
         """How it is stored, as a checkpoint says it: "average/v", "average:16", "sum:row"."""
         relative = f"/{self.relative_to}" if self.relative_to else ""
@@ -114,6 +114,8 @@ class Sparse:
 
 
 class Format(NamedTuple):
+    """The length of a block, and the codec for each kind of state."""
+
     block: int
     average: Codec
     ratio: Codec
@@ -141,12 +143,65 @@ FORMATS = {
 DENSE = ("fp32", "fp16", "bf16", "int8", "int4")
 
 
+#: What users ask for, for one parameter: a format for all of its states, or one for each.
+FormatChoice: TypeAlias = str | Sparse | Mapping[str, str]
+StateOption: TypeAlias = FormatChoice | Callable[[str, Array], FormatChoice]
+
+
 def check_format(format: object, what: str = "state") -> str | Sparse:
+    """Return the format, or raise unless it is one that users may ask for."""
     if isinstance(format, Sparse) or (isinstance(format, str) and format in DENSE):
         return format
     raise ValueError(
         f"{what}: unknown format {format!r}; expected one of {', '.join(DENSE)} or Sparse(threshold)"
     )
+
+
+def check_choice(choice: object, what: str = "state") -> FormatChoice:
+    """As `check_format`, but a dict of formats by state is allowed too, and is copied."""
+    if not isinstance(choice, Mapping):
+        return check_format(choice, what)
+    for name, format in choice.items():
+        if not (isinstance(name, str) and isinstance(format, str) and format in DENSE):
+            raise ValueError(
+                f"{what} has {name!r}: {format!r}; expected a state's name, and one of "
+                f"{', '.join(DENSE)}"
+            )
+    return dict(choice)
+
+
+def check_state_names(choice: object, names: Collection[str], what: str = "state") -> None:
+    """Raise if `choice` is a dict with a format for a state that is not among `names`."""
+    if isinstance(choice, Mapping) and (unknown := sorted(choice.keys() - names)):
+        raise ValueError(
+            f"{what} has a format for {unknown[0]!r}; the states that take one are "
+            f"{', '.join(map(repr, sorted(names))) or 'none'}"
+        )
+
+
+def format_for(state: State, format: str) -> str:
+    """The format that a state gets under this name: that one, or a wider one for its `min_bits`."""
+    return format if state.min_bits is None or format in ("fp32", "fp64") else f"fp{state.min_bits}"
+
+
+def describe_formats(formats: Mapping[str, str], states: Mapping[str, State]) -> str:
+    """The shortest text that gives each state its format: "int8", or "int4,v=int8"."""
+
+    def exceptions(base: str) -> list[str]:
+        return [f"{n}={it}" for n, it in formats.items() if it != format_for(states[n], base)]
+
+    base = min(formats.values(), key=lambda it: len(exceptions(it)))
+    return ",".join([base, *exceptions(base)])
+
+
+@functools.lru_cache(256)
+def parse_format(text: str) -> tuple[str, Mapping[str, str]]:
+    """The inverse of `describe_formats`: a format, and the states that have another."""
+    base, *items = text.split(",")
+    exceptions = {name: format for name, _, format in (it.partition("=") for it in items)}
+    if text not in FORMATS and not {base, *exceptions.values()} <= set(DENSE):
+        raise ValueError(f"unknown format {text!r}")
+    return base, exceptions
 
 
 def describe_states(states: Mapping[str, State]) -> str:
@@ -183,176 +238,3 @@ def parse_states(text: str) -> Mapping[str, State]:
     if describe_states(states) != text:
         raise ValueError(f"malformed list of states {text!r}")
     return states
-
-
-class SlowAverage(NamedTuple):
-    """How to encode an average that decays more slowly than the root that it is relative to."""
-
-    #: The share of the root's rounding error that the average takes on.
-    coupling: Scalar
-    #: The fewest octaves for the root's grid. Each change of the root's code rounds the average anew.
-    least_octaves: Scalar
-
-
-@dataclass(frozen=True)
-class Encoding:
-    """A rule's states in one dense format."""
-
-    format: str
-    description: str
-
-    @functools.cached_property
-    def states(self) -> Mapping[str, State]:
-        """Those that are encoded: all but the factored ones."""
-        return {
-            name: it for name, it in parse_states(self.description).items() if not it.is_factored
-        }
-
-    @functools.cached_property
-    def factors(self) -> Mapping[str, State]:
-        return {name: it for name, it in parse_states(self.description).items() if it.is_factored}
-
-    @property
-    def block(self) -> int:
-        return FORMATS[self.format].block
-
-    @property
-    def dtype(self) -> str:
-        """The dtype of the decoded states."""
-        return "float64" if self.format == "fp64" else "float32"
-
-    def _format_of(self, name: str) -> Format:
-        bits = self.states[name].min_bits
-        is_enough = bits is None or self.format in ("fp32", "fp64")
-        return FORMATS[self.format if is_enough else f"fp{bits}"]
-
-    @functools.cached_property
-    def scalars(self) -> list[str]:
-        """The states that a kernel sees as one value for each block."""
-        return [name for name, state in self.states.items() if state.kind == "scalar"]
-
-    def codec(self, name: str) -> Codec:
-        state, format = self.states[name], self._format_of(name)
-        if state.kind == "scalar":
-            return PerBlock(self.dtype)
-        if state.is_square:
-            return format.magnitude
-        return format.ratio if state.relative_to else format.average
-
-    @functools.cached_property
-    def buffers(self) -> dict[str, Buffer]:
-        buffers = {
-            name + suffix: buffer
-            for name in self.states
-            for suffix, buffer in self.codec(name).parts.items()
-        }
-        buffers |= dict.fromkeys(self.offsets.values(), Buffer("float32", "block"))
-        buffers |= {name: Buffer(self.dtype, it.per, "read") for name, it in self.factors.items()}
-        return buffers | ({RESIDUAL: Buffer("int8")} if self.has_residual else {})
-
-    @property
-    def has_residual(self) -> bool:
-        return self.description != without_residual(self.description)
-
-    @property
-    def has_only_moments(self) -> bool:
-        """Whether it has no residual, factor or scalar."""
-        return not (self.has_residual or self.factors or self.scalars)
-
-    @property
-    def needs_version_2(self) -> bool:
-        """Whether it has anything that the first version of the checkpoint format lacks."""
-        return not self.has_only_moments or any(it.min_bits for it in self.states.values())
-
-    @functools.cached_property
-    def moments_only(self) -> "Encoding":
-        """The same without the residual and the factors, which `encode` and `decode` do not touch."""
-        return Encoding(self.format, describe_states(self.states))
-
-    @functools.cached_property
-    def offsets(self) -> dict[str, str]:
-        """For each magnitude whose root is offset to divide by, the buffer that holds the offset."""
-        units = map(self.reference_state, self.states) if FORMATS[self.format].offsets else ()
-        return {unit: f"{unit}_offset" for unit in units if unit}
-
-    def _parts(self, name: str, stored: Mapping[str, Array]) -> Parts:
-        return {suffix: stored[name + suffix] for suffix in self.codec(name).parts}
-
-    def is_root(self, name: str) -> bool:
-        return self._format_of(name).roots and self.states[name].is_square
-
-    def reference_state(self, name: str) -> str | None:
-        """The magnitude by whose root this average is divided, in a format with integer codes."""
-        integers = isinstance(FORMATS[self.format].ratio, Linear)
-        return self.states[name].relative_to if integers else None
-
-    def spacing(self, ops: Ops, name: str, stored: Mapping[str, Array]) -> Scalar:
-        """The relative distance between the levels of a magnitude's root, or None if it is exact."""
-        spacing = self.codec(name).spacing(ops, self._parts(name, stored))
-        return spacing if spacing is None or self.is_root(name) else spacing / 2
-
-    def decode(self, ops: Ops, stored: Mapping[str, Array]) -> dict[str, Array]:
-        coded = {
-            name: self.codec(name).decode(ops, self._parts(name, stored)) for name in self.states
-        }
-        units = coded | {unit: coded[unit] + stored[part] for unit, part in self.offsets.items()}
-        factors = {name: x for name, x in coded.items() if self.is_root(name)}
-        factors |= {name: units[unit] for name in coded if (unit := self.reference_state(name))}
-        return {name: x * factors[name] if name in factors else x for name, x in coded.items()}
-
-    def encode(
-        self,
-        ops: Ops,
-        values: Mapping[str, Array],
-        dithers: Sequence[Dither] | None = None,
-        offset: Scalar = None,
-        slow: Mapping[str, SlowAverage] | None = None,
-        previous: Mapping[str, Array] | None = None,
-    ) -> dict[str, Array]:
-        """Encode finite values, with a stream of dither for each or else to nearest.
-
-        An average is divided by the root before that is rounded, and decoded with the root after.
-        The two then err together, which keeps their ratio, and so the update, more nearly right.
-        An average in `slow` changes little in a step, and reuses its scale from the `previous`
-        arrays for as long as that fits.
-        """
-        coded = {name: ops.where(ops.valid, values[name], 0.0) for name in self.states}
-        coded |= {name: values[name] for name in self.scalars}
-        coded |= {name: ops.sqrt(x) for name, x in coded.items() if self.is_root(name)}
-        codecs = {name: self.codec(name) for name in coded}
-        codecs |= {name: cast(Logarithmic, codecs[name]).beside(offset) for name in self.offsets}
-        for name, average in (slow or {}).items():
-            root = cast(str, self.reference_state(name))
-            codecs[root] = replace(
-                cast(Logarithmic, codecs[root]), least_octaves=average.least_octaves
-            )
-        noise = {name: dithers[index] if dithers else None for index, name in enumerate(coded)}
-
-        # A closure that called itself would be a reference cycle, and keep these arrays alive.
-        @functools.cache
-        def encode_alone(name: str) -> Parts:
-            return codecs[name].encode(ops, coded[name], noise[name])
-
-        def encoded(name: str) -> Parts:
-            x, unit = coded[name], self.reference_state(name)
-            if unit is None:
-                return encode_alone(name)
-            codec, roots = cast(Linear, codecs[name]), cast(Logarithmic, codecs[unit])
-            if slow and previous and name in slow:
-                rounded = roots.decode(ops, encode_alone(unit))
-                divisor = rounded + slow[name].coupling * (coded[unit] - rounded)
-                ratio = roots.ratio(ops, x, divisor)
-                return codec.encode_again(ops, ratio, previous[f"{name}_scale"], noise[name])
-            ratio = roots.ratio(ops, x, coded[unit])
-            x = roots.rescaled(ops, ratio, coded[unit])
-            return codec.encode_within(ops, x, ratio, noise[name])
-
-        stored = {name + suffix: part for name in coded for suffix, part in encoded(name).items()}
-        for name in coded:
-            if (unit := self.reference_state(name)) in self.offsets:
-                zeros = ops.zeros_like(stored[f"{name}_scale"])
-                stored[self.offsets[unit]] = zeros if offset is None else zeros + offset
-        return stored
-
-
-StateOption: TypeAlias = str | Sparse | Callable[[str, Array], str | Sparse]

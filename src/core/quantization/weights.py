@@ -8,10 +8,9 @@ from ..elements import ELEMENTS
 from ..kernels.kernel import Buffer
 from ..kernels.norms import compute_dtype
 from ..kernels.ops import Ops
+from .formats import RESIDUAL
 from .rounding import FLOAT32_MAX, Dither, largest, round_to_16_bits
 
-#: The array that `master_bits=24` adds to a parameter's state.
-RESIDUAL = "param_residual"
 _FLOAT32 = ELEMENTS["float32"]
 #: Adding this to a float32's bits doubles it.
 _OCTAVE = 1 << _FLOAT32.mantissa_bits

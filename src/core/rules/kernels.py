@@ -10,8 +10,9 @@ from ..kernels.kernel import Buffer, Function, Kernel
 from ..kernels.norms import compute_dtype, norm_from, rescaled, square_names, squares
 from ..kernels.ops import Ops
 from ..quantization.corrections import StateUpdate
-from ..quantization.formats import Encoding, with_residual
+from ..quantization.formats import with_residual
 from ..quantization.rounding import TICKS, Dither
+from ..quantization.state_encoding import StateEncoding
 from ..quantization.weights import WeightEncoding, weight_encoding
 from .hyperparameters import Hyper, StaticConfig, hyper_view
 from .rule import FactorUpdate, Moments, Rule, Term, norm_terms
@@ -35,9 +36,9 @@ class StepSpec:
     master: bool = False
 
     @functools.cached_property
-    def encoding(self) -> Encoding:
+    def encoding(self) -> StateEncoding:
         states = self.static.states
-        return Encoding(self.format, with_residual(states) if self.master else states)
+        return StateEncoding(self.format, with_residual(states) if self.master else states)
 
     @functools.cached_property
     def weights(self) -> WeightEncoding:

@@ -8,7 +8,7 @@ from ..arrays import Array, Scalar, dtype_name
 from ..kernels.kernel import Kernel
 from ..kernels.norms import compute_dtype
 from ..kernels.ops import Ops
-from ..quantization.formats import Encoding
+from ..quantization.state_encoding import StateEncoding
 from ..quantization.weights import weight_encoding
 from ..rules.schedule_free import lead_to_average
 from ..runtime.batches import run_one
@@ -19,9 +19,9 @@ NOT_TRAINING = "the weights are at their average, for evaluation; call train() b
 
 
 @functools.cache
-def _shift_kernel(encoding: Encoding, dtype: str) -> Kernel:
+def _shift_kernel(encoding: StateEncoding, dtype: str) -> Kernel:
     weights = weight_encoding(dtype, encoding.has_residual)
-    lead = Encoding(encoding.format, f"lead:{encoding.states['lead'].describe()}")
+    lead = StateEncoding(encoding.format, f"lead:{encoding.states['lead'].describe()}")
 
     def function(
         ops: Ops, inputs: Mapping[str, Array], scalars: Mapping[str, Scalar]

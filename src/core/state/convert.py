@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping
 from ..arrays import Array, Scalar, pieces, write_run
 from ..kernels.kernel import Buffer, Kernel
 from ..kernels.ops import Ops
-from ..quantization.formats import RESIDUAL, Encoding, Sparse, factor_shape
+from ..quantization.formats import RESIDUAL, Sparse, factor_shape
+from ..quantization.state_encoding import StateEncoding
 from ..runtime.batches import run_one
 from ..runtime.device import Device
 from ..runtime.offload import wait_for_writers
@@ -27,7 +28,7 @@ def zero_arrays(device: Device, layout: StateLayout) -> dict[str, Array]:
 
 
 @functools.cache
-def _codec_kernel(coded: Encoding, encode: bool) -> Kernel:
+def _codec_kernel(coded: StateEncoding, encode: bool) -> Kernel:
     def function(
         ops: Ops, inputs: Mapping[str, Array], _: Mapping[str, Scalar]
     ) -> dict[str, Array]:
@@ -69,7 +70,7 @@ def decode_range(device: Device, state: ParamState, start: int, stop: int) -> di
 
 
 def significant(
-    device: Device, coded: Encoding, values: Mapping[str, Array], limit: float
+    device: Device, coded: StateEncoding, values: Mapping[str, Array], limit: float
 ) -> Array:
     """The mask of sparse state's entries: some average, or the root of some magnitude, exceeds `limit`."""
     xp = device.xp
@@ -111,25 +112,21 @@ def encode_arrays(device: Device, layout: StateLayout, source: Source) -> dict[s
     return {name: xp.concat(parts[name]) if parts[name] else arrays[name] for name in arrays}
 
 
-def _has_moments_of(state: ParamState, layout: StateLayout) -> bool:
-    formats = state.format, format_name(layout.format)
-    return formats[0] == formats[1] and state.encoding.moments_only == layout.encoding.moments_only
-
-
 def reusable_arrays(state: ParamState, layout: StateLayout) -> dict[str, Array]:
     """The state's arrays that mean the same in `layout`."""
-    names = (
-        layout.arrays.keys()
-        if _has_moments_of(state, layout)
-        else layout.arrays.keys() & {RESIDUAL}
-    )
-    return {name: array for name, array in state.arrays.items() if name in names}
+    old, new = state.encoding, layout.encoding
+    if SPARSE in (state.format, format_name(layout.format)):
+        is_same = (state.format, old) == (format_name(layout.format), new)
+        return state.arrays if is_same else {}
+    alike = [name for name in (*new.states, *new.factors) if new.stores_alike(old, name)]
+    names = {RESIDUAL, *(part for name in alike for part in new.buffers_of(name))}
+    return {name: x for name, x in state.arrays.items() if name in names and name in new.buffers}
 
 
 def convert_state(device: Device, state: ParamState, layout: StateLayout) -> ParamState:
     """The state on `device` and in `layout`, without its extras. Arrays that can be are shared."""
     reused = {name: device.to_device(x) for name, x in reusable_arrays(state, layout).items()}
-    if _has_moments_of(state, layout):
+    if all(name in reused for name in state.arrays.keys() & layout.arrays.keys()):
         added = {n: device.zeros(*spec) for n, spec in layout.arrays.items() if n not in reused}
         return ParamState(state.header | layout.header, **reused, **added)
     origin = state.device() or device

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from ..arrays import Array
 from ..options import StateConfig
-from ..quantization.formats import Encoding, Sparse, factor_shape, with_residual
+from ..quantization.formats import Sparse, factor_shape, parse_states, with_residual
+from ..quantization.state_encoding import StateEncoding
 from ..rules.hyperparameters import StaticConfig
 from ..rules.rule import Rule, matrix_shape, needs_whole_tensors, static_for
 from ..runtime.sharding import Shard
@@ -22,9 +23,9 @@ def format_name(format: str | Sparse) -> str:
 
 
 @functools.lru_cache(256)
-def encoding(format: str, states: str) -> Encoding:
+def encoding(format: str, states: str) -> StateEncoding:
     """The encoding of a state's arrays. The values of sparse state are plain float32."""
-    return Encoding("fp32" if format == SPARSE else format, states)
+    return StateEncoding("fp32" if format == SPARSE else format, states)
 
 
 def array_specs(
@@ -60,7 +61,7 @@ class StateLayout(NamedTuple):
         return int(math.prod(self.shape))
 
     @property
-    def encoding(self) -> Encoding:
+    def encoding(self) -> StateEncoding:
         """How the arrays encode the moments."""
         return encoding(format_name(self.format), self.states)
 
@@ -101,7 +102,9 @@ def state_layout(
     `param` is only for a `state=` function to look at. For a shard, the whole tensor counts.
     """
     whole, size = (shard.whole, shard.size) if shard else (param, math.prod(shape))
-    format = config.format(name, whole, size, dtype == "float64")
+    whole_shape = tuple(shard.whole.shape) if shard else shape
+    description = static_for(rule, static, whole_shape).states
+    format = config.format(name, whole, size, dtype == "float64", parse_states(description))
     sharded = shard is not None and shard.process_group is not None
     if isinstance(format, Sparse) and (sharded or not allows_sparse(rule, static)):
         subject = "a sharded parameter" if sharded else rule.name
@@ -110,8 +113,6 @@ def state_layout(
     if isinstance(format, Sparse) and (config.offload or has_master):
         option = "offload" if config.offload else "master_bits"
         raise ValueError(f"parameter {name!r}: Sparse state cannot be combined with {option}")
-    whole_shape = tuple(shard.whole.shape) if shard else shape
     if rule.matrix:
         matrix_shape(rule, static, whole_shape, name)
-    static = static_for(rule, static, whole_shape)
-    return StateLayout(format, with_residual(static.states) if has_master else static.states, shape)
+    return StateLayout(format, with_residual(description) if has_master else description, shape)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from ..arrays import Array, bytes_of, size_of
-from ..quantization.formats import Encoding
+from ..quantization.state_encoding import StateEncoding
 from ..runtime.device import Device, device_of
 from .layout import StateLayout, array_specs, encoding
 
@@ -80,7 +80,7 @@ class ParamState(dict[str, Any]):
         return int(math.prod(self["shape"]))
 
     @property
-    def encoding(self) -> Encoding:
+    def encoding(self) -> StateEncoding:
         """How the arrays encode the moments."""
         return encoding(self["format"], self["states"])
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ..arrays import Array, dtype_name, pieces
 from ..checks import is_count
 from ..errors import CheckpointError
-from ..quantization.formats import FORMATS, State, parse_states
+from ..quantization.formats import State, parse_format, parse_states
 from ..rules.hyperparameters import default_hyperparameters, export_hyperparameters
 from ..rules.rule import Rule
 from ..runtime.device import Device, device_of
@@ -164,6 +164,13 @@ def restore_state(
 _MAX_DIMENSIONS, _MAX_SIZE = 64, 2**62
 
 
+def _is_format(text: str) -> bool:
+    try:
+        return text == SPARSE or bool(parse_format(text))
+    except ValueError:
+        return False
+
+
 def check_header(name: str, state: object) -> None:
     """Check the entries beside a state's arrays."""
     if not isinstance(state, Mapping):
@@ -172,7 +179,7 @@ def check_header(name: str, state: object) -> None:
     valid = {
         "step": is_count(state.get("step")),
         "key": is_count(state.get("key"), 2**30),
-        "format": isinstance(format, str) and (format == SPARSE or format in FORMATS),
+        "format": isinstance(format, str) and _is_format(format),
         "shape": isinstance(shape, (list, tuple))
         and len(shape) <= _MAX_DIMENSIONS
         and all(map(is_count, shape))

@@ -7,14 +7,14 @@ import torch
 
 from ...core.errors import CheckpointError
 from ...core.quantization.codecs import Asymmetric
-from ...core.quantization.formats import Encoding
+from ...core.quantization.state_encoding import StateEncoding
 from ...core.state.param_state import ParamState
 
 #: float16 rounds anything up to this to zero.
 _UNDERFLOW = 2.0**-25
 
 
-def fragile_arrays(encoding: Encoding) -> set[str]:
+def fragile_arrays(encoding: StateEncoding) -> set[str]:
     """The float32 arrays by block, whose rounding would spoil codes that the cast left alone.
 
     The scale of an int8 ratio is not among them: it is near 0.01 for gradients of any size.
@@ -31,7 +31,7 @@ def fragile_arrays(encoding: Encoding) -> set[str]:
     } - {*ratios, *encoding.offsets.values()}
 
 
-def protect(encoding: Encoding, arrays: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def protect(encoding: StateEncoding, arrays: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """The arrays with the fragile ones in float64, which DCP converts to and from without loss."""
     fragile = fragile_arrays(encoding)
     return {n: x.double() if n in fragile and not x.is_mps else x for n, x in arrays.items()}
@@ -64,8 +64,8 @@ def restore_dtypes(name: str, state: ParamState) -> ParamState:
 def undo_underflow(state: ParamState, stored: Mapping[str, Any]) -> None:
     """Raise each magnitude that became zero beside an average that did not: its step would be huge."""
     for name, average in state.encoding.states.items():
-        unit = average.relative_to
-        if unit and state.format == "fp32" and stored[unit].dtype == torch.float16:
-            state[unit] = state[unit].masked_fill(
-                (state[unit] == 0) & (state[name] != 0), _UNDERFLOW
+        reference = average.relative_to
+        if reference and state.format == "fp32" and stored[reference].dtype == torch.float16:
+            state[reference] = state[reference].masked_fill(
+                (state[reference] == 0) & (state[name] != 0), _UNDERFLOW
             )

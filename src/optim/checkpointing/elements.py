@@ -1,6 +1,6 @@
 """State laid out by element, so that a checkpoint can be cut anywhere at all.
 
-Each state is decoded into floats. Encoding those again would choose other scales, so the low 12 bits
+Each state is decoded into floats. StateEncoding those again would choose other scales, so the low 12 bits
 of the floats carry the arrays that they were decoded from: a shard that is cut as it was when saved
 finds them there. Any other reads the floats, with an error far below that of the codes.
 """
@@ -10,7 +10,8 @@ from collections.abc import Mapping
 import torch
 
 from ...core.arrays import pieces
-from ...core.quantization.formats import RESIDUAL, Encoding
+from ...core.quantization.formats import RESIDUAL
+from ...core.quantization.state_encoding import StateEncoding
 from ...core.runtime.device import Device
 from ...core.state.convert import PIECE, decode_range, decode_state, encode_arrays
 from ...core.state.layout import StateLayout, array_specs
@@ -22,17 +23,15 @@ _BITS = 12
 _TINY = torch.finfo(torch.float32).tiny
 
 
-def _carried_arrays(encoding: Encoding, size: int) -> dict[str, dict[str, int]]:
+def _carried_arrays(encoding: StateEncoding, size: int) -> dict[str, dict[str, int]]:
     """For each state whose floats have room for them, its arrays and their bytes."""
     forms, result = array_specs(encoding.format, encoding.description, (size,)), {}
-    for name, state in encoding.states.items():
+    for name, format in encoding.formats.items():
         own = {
-            part: length * getattr(torch, dtype).itemsize
-            for part, (length, dtype) in forms.items()
-            if part.partition("_")[0] == name and part != RESIDUAL
+            part: forms[part][0] * getattr(torch, forms[part][1]).itemsize
+            for part in encoding.buffers_of(name)
         }
-        has_codes = not (state.min_bits or state.kind == "scalar")
-        if encoding.format in _CARRIED and has_codes and 0 < 8 * sum(own.values()) <= _BITS * size:
+        if format in _CARRIED and 0 < 8 * sum(own.values()) <= _BITS * size:
             result[name] = own
     return result
 
@@ -56,16 +55,15 @@ def _extract(values: torch.Tensor, count: int) -> torch.Tensor:
 def to_elements(state: ParamState) -> dict[str, torch.Tensor]:
     """Each state as floats, and any residual, in the parameter's shape."""
     arrays = decode_state(state)
-    if state.format in _CARRIED:
-        for name, parts in _carried_arrays(state.encoding, state.size).items():
-            _embed(arrays[name], torch.cat([state[part].view(torch.uint8) for part in parts]))
+    for name, parts in _carried_arrays(state.encoding, state.size).items():
+        _embed(arrays[name], torch.cat([state[part].view(torch.uint8) for part in parts]))
     if state.encoding.has_residual:
         arrays[RESIDUAL] = state[RESIDUAL].view(state.shape)
     return arrays
 
 
 def from_elements(
-    encoding: Encoding, arrays: Mapping[str, torch.Tensor]
+    encoding: StateEncoding, arrays: Mapping[str, torch.Tensor]
 ) -> dict[str, torch.Tensor]:
     """The flat arrays of a state in float32 or float64."""
     flat = {name: x.reshape(-1) for name, x in arrays.items()}
@@ -79,7 +77,8 @@ def from_elements(
 def encode_floats(device: Device, state: ParamState, layout: StateLayout) -> ParamState:
     """A float32 state in an integer format, with any arrays that it carries. Others are returned."""
     layout = layout._replace(states=state["states"])
-    if state.format != "fp32" or layout.format not in _CARRIED or not state.size:
+    has_codes = any(it in _CARRIED for it in layout.encoding.formats.values())
+    if state.format != "fp32" or not has_codes or not state.size:
         return state
     floats = {name: device.to_device(x) for name, x in state.arrays.items()}
     state = ParamState(state | floats)

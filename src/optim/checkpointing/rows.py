@@ -16,7 +16,8 @@ from ...core.arrays import ceil_div
 from ...core.errors import CheckpointError
 from ...core.kernels.kernel import Buffer
 from ...core.kernels.reference import widen
-from ...core.quantization.formats import RESIDUAL, Encoding
+from ...core.quantization.formats import RESIDUAL
+from ...core.quantization.state_encoding import StateEncoding
 from ...core.runtime.device import Device
 from ...core.state.convert import encode_arrays
 from ...core.state.layout import StateLayout
@@ -29,10 +30,10 @@ class Grid(NamedTuple):
 
     rows: int
     width: int
-    encoding: Encoding
+    encoding: StateEncoding
 
     @classmethod
-    def of(cls, shape: Sequence[int], encoding: Encoding) -> "Grid":
+    def of(cls, shape: Sequence[int], encoding: StateEncoding) -> "Grid":
         """The grid of a parameter of this shape. A scalar is one row."""
         return cls(shape[0] if len(shape) else 1, math.prod(shape[1:]), encoding)
 
