@@ -49,7 +49,7 @@ def train(trainer, name=None, resume=None, **options):
 
 def weights(model):
     parts = (it.full_tensor() if hasattr(it, "full_tensor") else it for it in model.parameters())
-    return torch.cat([it.detach().float().ravel() for it in parts])
+    return torch.cat([it.detach().cpu().float().ravel() for it in parts])
 
 
 def logged(trainer, key="grad_norm"):
