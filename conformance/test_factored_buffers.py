@@ -10,7 +10,7 @@ from slimstep.backends import Batch, Buffer, Kernel
 from slimstep.conformance.subject import rounded
 from slimstep.core.runtime import batches
 from slimstep.core.runtime.device import device_of
-from slimstep.core.runtime.executor import Executor, Operands, TensorTable
+from slimstep.core.runtime.executor import Operands, TensorTable, executor_for
 
 AXES = {"row": 2, "column": 1, "matrix": (1, 2)}
 #: Matrices, rows and columns. Widths fall on both sides of a vector's, a block's and a chunk's.
@@ -222,7 +222,7 @@ def test_a_bound_factored_kernel_repeats_its_bits(subject, rng, monkeypatch):
     device, zeros = device_of(subject.put([0.0]), subject.name), [0] * len(shapes)
     sizes, matrix_shapes = list(map(math.prod, shapes)), [shape[1:] for shape in shapes]
     table = TensorTable(kernel, True, sizes, zeros, zeros, matrix_shapes=matrix_shapes)
-    launch = getattr(device.launcher(kernel), "executor", Executor)(device).bind([table])
+    launch = executor_for(device, device.launcher(kernel)).bind([table])
     first = None
     for threads, active in ((1, [0, 1, 2]), (3, [0, 2]), (2, [1, 2])):
         monkeypatch.setenv("SLIMSTEP_NUM_THREADS", str(threads))

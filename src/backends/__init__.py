@@ -6,6 +6,7 @@ from ..core.arrays import Array
 from ..core.errors import Unavailable
 from ..core.kernels.kernel import Batch, Buffer, Kernel, Launcher, Totals
 from ..core.runtime.backend import Backend, DeviceId, Layout, Memory
+from ..core.runtime.executor import Executor, Operands, TableLauncher, TensorTable
 from .cpu.threads import default_threads
 from .hookspec import hookimpl
 
@@ -14,12 +15,17 @@ __all__ = [
     "Batch",
     "Buffer",
     "DeviceId",
+    "Executor",
     "Kernel",
     "Layout",
     "Memory",
+    "Operands",
+    "TableLauncher",
+    "TensorTable",
     "Totals",
     "Unavailable",
     "cpu_launcher",
+    "first_available",
     "hookimpl",
 ]
 
@@ -41,3 +47,26 @@ def cpu_launcher(
     except (ImportError, OSError) as error:
         raise Unavailable(f"llvmlite did not load: {error}") from error
     return CpuLauncher(kernel, address, threads or default_threads, openmp)
+
+
+def first_available(
+    *compilers: Callable[[Kernel, DeviceId], Launcher | None],
+) -> Callable[[Kernel, DeviceId], Launcher | None]:
+    """Return a `Backend.compile` that tries these in order, and takes the first launcher.
+
+    If there is none and any of them raised `Unavailable`, it raises that with all their reasons.
+    """
+
+    def compile(kernel: Kernel, device: DeviceId) -> Launcher | None:
+        reasons = []
+        for compiler in compilers:
+            try:
+                if launcher := compiler(kernel, device):
+                    return launcher
+            except Unavailable as reason:
+                reasons.append(str(reason))
+        if reasons:
+            raise Unavailable("; ".join(reasons))
+        return None
+
+    return compile

@@ -1,4 +1,4 @@
-"""The torch backend: the CPU, CUDA and Apple's MPS."""
+"""The torch backend, with fused kernels for the CPU, CUDA and Apple's MPS."""
 
 import operator
 import sys
@@ -9,7 +9,7 @@ from ..core.arrays import Array
 from ..core.errors import Unavailable
 from ..core.kernels.kernel import Kernel, Launcher
 from ..core.runtime.backend import Backend, ColumnFingerprint, DeviceId, Layout, Memory, Scan
-from . import cpu_launcher, dlpack, hookimpl, host
+from . import cpu_launcher, dlpack, first_available, hookimpl, host
 
 
 def _torch() -> Any:
@@ -30,7 +30,8 @@ def _accepts(array: Array) -> bool:
 
 def _devices() -> list[DeviceId]:
     torch = _torch()
-    gpus = [DeviceId("cuda", number) for number in range(torch.cuda.device_count())]
+    counts = {"cuda": torch.cuda.device_count(), "xpu": torch.xpu.device_count()}
+    gpus = [DeviceId(kind, number) for kind, count in counts.items() for number in range(count)]
     return [DeviceId("cpu"), *gpus, *[DeviceId("mps")] * torch.backends.mps.is_available()]
 
 
@@ -121,27 +122,58 @@ def _put(tensor: Array, indices: Array, values: Array) -> None:
     tensor.view(-1)[indices] = values
 
 
-def _compile(kernel: Kernel, device: DeviceId) -> Launcher | None:
-    if device.kind == "cpu":
-        address, threads = _torch().Tensor.data_ptr, _torch().get_num_threads
-        return cpu_launcher(kernel, address, threads=threads, openmp=True)
-    if device.kind == "cuda":
-        from .gpu.cuda import torch_device as cuda
-
-        return cuda.launcher(kernel, device)
-    if device.kind == "mps":
-        from .gpu.metal import torch_device as metal
-
-        return metal.launcher(kernel)
-    return None
+def _compile_for_cpu(kernel: Kernel, device: DeviceId) -> Launcher:
+    address, threads = _torch().Tensor.data_ptr, _torch().get_num_threads
+    return cpu_launcher(kernel, address, threads=threads, openmp=True)
 
 
-def _watch(device: DeviceId) -> Callable[[Array], Callable[[], float | None]] | None:
-    if device.kind != "cuda":
-        return None
+def _compile_for_cuda(kernel: Kernel, device: DeviceId) -> Launcher | None:
     from .gpu.cuda import torch_device
 
-    return torch_device.watch
+    return torch_device.launcher(kernel, device)
+
+
+def _compile_for_metal(kernel: Kernel, device: DeviceId) -> Launcher | None:
+    from .gpu.metal import torch_device
+
+    return torch_device.launcher(kernel)
+
+
+def _no_generator(kernel: Kernel, device: DeviceId) -> Launcher:
+    raise Unavailable(f"there are no fused kernels for {_platform(device)}")
+
+
+#: The code generators to try on each platform, in order. Any other takes the portable path.
+_GENERATORS = {
+    "cpu": [_compile_for_cpu],
+    "cuda": [_compile_for_cuda],
+    "mps": [_compile_for_metal],
+    "ROCm": [_no_generator],
+    "xpu": [_no_generator],
+}
+
+
+def _platform(device: DeviceId) -> str:
+    """The device's kind, except that torch calls AMD's GPUs "cuda" too."""
+    return "ROCm" if device.kind == "cuda" and _torch().version.hip else device.kind
+
+
+def _compile(kernel: Kernel, device: DeviceId) -> Launcher | None:
+    return first_available(*_GENERATORS.get(_platform(device), ()))(kernel, device)
+
+
+def _has_float64(device: DeviceId) -> bool:
+    if device.kind == "xpu":
+        return bool(_torch().xpu.get_device_properties(device.number).has_fp64)
+    return device.kind != "mps"
+
+
+def _watch(scalar: Array) -> Callable[[], float | None]:
+    torch = _torch()
+    copy = torch.empty((), dtype=scalar.dtype, device="cpu", pin_memory=True)
+    copy.copy_(scalar, non_blocking=True)
+    copied = torch.accelerator.current_stream(scalar.device.index).record_event()
+    return lambda: float(copy) if copied.query() else None
 
 
 def _is_capturing(device: DeviceId) -> bool:
@@ -157,7 +189,7 @@ def _from_buffer(buffer: memoryview, dtype: str) -> Array:
 
 
 def _pin(size: int, device: DeviceId) -> Any:
-    if device.kind != "cuda" or _torch().version.hip:
+    if _platform(device) != "cuda":
         return None
     from .gpu.cuda import driver
 
@@ -183,8 +215,10 @@ def slimstep_backend() -> Backend:
             fingerprint=_fingerprint(address),
             overlap=host.exact_overlap(address, _layout),
         ),
-        watch=_watch,
+        watch=lambda device: _watch if device.kind in ("cuda", "xpu") else None,
         is_capturing=_is_capturing,
+        has_graph_pool=True,
+        has_float64=_has_float64,
         from_buffer=_from_buffer,
         pin=_pin,
         synchronize=lambda device: _torch().cuda.synchronize(device.number),

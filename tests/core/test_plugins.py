@@ -1,14 +1,25 @@
-"""Backends whose launcher is a function of a `Batch`, with no `bind`."""
+"""Backends that are written against the public contract."""
 
+import contextlib
 import dataclasses
+import functools
 import warnings
 
 import numpy as np
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 import slimstep as ss
-from slimstep.backends import Batch, Totals, registry
+from slimstep.backends import (
+    Batch,
+    Executor,
+    TableLauncher,
+    Totals,
+    Unavailable,
+    first_available,
+    registry,
+)
 
 
 def watch(device):
@@ -169,3 +180,85 @@ def test_a_backend_that_has_not_opted_in_sees_no_factored_buffer(plugin, install
     np.testing.assert_allclose(*results, rtol=1e-6)
     kinds = {buffer.per for kernel, _ in plugin[1] for buffer in kernel.buffers.values()}
     assert updates(plugin[1]) and kinds == {"element"}
+
+
+class Counting(Executor):
+    counts_steps = True
+
+
+class TableKernel(TableLauncher):
+    """Runs the CPU's kernel as a GPU's would: it reads `live` and the counters, and advances them."""
+
+    executor = Counting
+
+    def __init__(self, kernel, device, calls):
+        super().__init__(kernel)
+        self.fused, self.calls = registry.by_name("torch").compile(kernel, device), calls
+
+    def bind(self, table):
+        self.calls.append("bind")
+        return functools.partial(self.run, table)
+
+    def run(self, table, operands, scalars, live):
+        self.calls.append("launch")
+        partials = torch.zeros(len(table.sizes), len(self.kernel.totals))
+        for place, at in enumerate(operands.active if live else ()):
+            row = dict(scalars[table.groups[at]])
+            if table.counters:
+                row["step"] = table.counters[at].array + 1
+                table.counters[at].array += table.advances
+            if operands.tensor_scalars:
+                names, sums = operands.tensor_scalars
+                row.update(zip(names, sums[at]))
+            arrays = {name: [operands.arrays[name][place]] for name in self.kernel.buffers}
+            shapes = table.matrix_shapes[at : at + 1]
+            batch = Batch([table.sizes[at]], arrays, as_numbers([row]), [0], [table.keys[at]])
+            if totals := self.fused(dataclasses.replace(batch, matrix_shapes=shapes)):
+                partials[at] = torch.from_numpy(totals.partials.sum(axis=0).astype("f"))
+        return Totals(partials, range(1, len(partials) + 1)) if self.kernel.totals else None
+
+
+class NoFloat64(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        assert getattr(result, "dtype", None) is not torch.float64, function
+        return result
+
+
+@pytest.mark.parametrize("kind", [ss.AdamW8bit, ss.LAMB])
+def test_a_table_launcher_clips_and_skips_on_a_device_without_float64(install, kind, rng):
+    calls = []
+
+    def compile(kernel, device):
+        return TableKernel(kernel, device, calls)
+
+    own = {"compile": compile, "compile_factored": compile, "has_float64": lambda _: False}
+    install(dataclasses.replace(registry.by_name("torch"), name="table", watch=watch, **own))
+    grads = torch.from_numpy(rng.standard_normal((4, 3, 70, 70), "f"))
+    grads[1] *= 1e30
+    grads[2, 0, 0, 0] = np.inf
+    results = []
+    for backend in ("torch", "table"):
+        optimizer = kind(backend=backend, max_grad_norm=1.0, nonfinite="skip")
+        results.append(params := torch.ones(3, 70, 70))
+        with NoFloat64() if backend == "table" else contextlib.nullcontext():
+            for grad in grads:
+                calls.clear()
+                optimizer.step(list(params), list(grad))
+        assert optimizer.step_count == 3
+    assert calls == ["launch"] * {ss.AdamW8bit: 2, ss.LAMB: 3, ss.Adafactor: len(calls)}[kind]
+    np.testing.assert_allclose(*results, atol=2e-5)
+
+
+def test_generators_are_tried_in_order_and_all_their_reasons_are_given():
+    def failing(reason):
+        def compile(kernel, device):
+            raise Unavailable(reason)
+
+        return compile
+
+    declines, works = (lambda *_: None), (lambda *_: print)
+    assert first_available(failing("a"), declines, works, failing("b"))(None, None) is print
+    assert first_available(declines)(None, None) is None
+    with pytest.raises(Unavailable, match=r"^a; b$"):
+        first_available(failing("a"), declines, failing("b"))(None, None)

@@ -1,5 +1,6 @@
 """What a step asks of a CUDA device, on the host stand-in: launches, copies, waits and graphs."""
 
+import dataclasses
 import gc
 import warnings
 import weakref
@@ -346,6 +347,40 @@ def test_a_graph_is_stale_once_the_state_has_been_replaced():
     optimizer.param_groups[0]["state"] = "bf16"
     with pytest.warns(ss.SlimstepWarning, match="capture again"):
         optimizer.step()
+
+
+def test_replays_count_the_steps_that_are_taken_in_backward():
+    params = parameters(SIZES[2:])
+    optimizer = so.AdamW(params, backend=CUDA, capturable=True)
+
+    def train():
+        sum(param.sum() for param in params).backward()
+        optimizer.step()
+
+    with optimizer.step_in_backward():
+        train()
+        with host_gpu.Graph():  # It holds the launches back, and lets torch's operations run.
+            sum(param.sum() for param in params).backward()
+        replay = capture(optimizer.step)
+    assert optimizer.step_count == 1
+    replay(), replay()
+    assert optimizer.step_count == 3
+
+
+@pytest.mark.parametrize("case", ["transposed", "tied", "overlapping", "matrices"])
+def test_a_library_with_no_pool_for_graphs_refuses_to_capture_temporaries(install, stand_in, case):
+    install(dataclasses.replace(stand_in, name="no pool", has_graph_pool=False))
+    weight, grad = torch.ones(4, 3), torch.ones(4, 3)
+    params, grads = {
+        "transposed": ([weight.T], [grad.T]),
+        "tied": ([weight, weight], [grad, 2 * grad]),
+        "overlapping": ([weight], [weight]),
+        "matrices": ([weight], [grad]),
+    }[case]
+    optimizer = (ss.Muon if case == "matrices" else ss.AdamW)(backend="no pool", capturable=True)
+    optimizer.step(params, grads)
+    with host_gpu.Graph(), pytest.raises(RuntimeError, match="would reuse its temporary arrays"):
+        optimizer.step(params, grads)
 
 
 def test_replays_update_the_loss_scale():

@@ -44,7 +44,8 @@ def test_the_public_names_are_promises():
         f"{FAMILY.lower()} CompressedState from_rule moments"
     )
     assert set(slimstep.backends.__all__) == names(
-        "Backend Batch Buffer DeviceId Kernel Layout Memory Totals Unavailable cpu_launcher hookimpl"
+        "Backend Batch Buffer DeviceId Kernel Layout Memory Totals Unavailable cpu_launcher hookimpl "
+        "Executor Operands TableLauncher TensorTable first_available"
     )
     for module in (slimstep, slimstep.optim, slimstep.optax, slimstep.backends):
         assert all(hasattr(module, name) for name in module.__all__)

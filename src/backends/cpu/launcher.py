@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ...core.arrays import Array, Scalar
-from ...core.kernels.kernel import Batch, Kernel, Totals
-from ...core.runtime.executor import Operands, Scalars, TensorTable, scalar_rows
+from ...core.kernels.kernel import Kernel, Totals
+from ...core.runtime.executor import Operands, Scalars, TableLauncher, TensorTable, scalar_rows
 from ..fusion.table import ADDRESSES, END_CHUNK, KEY, SCALARS, SIZE, scalar_dtype
 from . import factored
 from .jit import compile_kernel
@@ -26,7 +26,7 @@ _TYPE_CODES = {"float32": "f", "float64": "d"}
 _Arguments = ctypes.c_int64 * len(ARGUMENTS)
 
 
-class CpuLauncher:
+class CpuLauncher(TableLauncher):
     """With `openmp`, the threads are the OpenMP runtime's, if the process has one."""
 
     def __init__(
@@ -36,13 +36,9 @@ class CpuLauncher:
         threads: Callable[[], int],
         openmp: bool = False,
     ) -> None:
-        self.kernel, self.compiled = kernel, compile_kernel(kernel, host_target())
+        super().__init__(kernel)
+        self.compiled = compile_kernel(kernel, host_target())
         self.address, self.threads, self.openmp = address, threads, openmp
-
-    def __call__(self, batch: Batch) -> Totals | None:
-        table = TensorTable.of(self.kernel, batch)
-        operands = Operands(range(len(batch.sizes)), batch.arrays, batch.addresses)
-        return self.bind(table)(operands, batch.scalars, batch.live)
 
     def bind(self, table: TensorTable) -> "_Bound":
         return _Bound(self, table)
@@ -100,7 +96,7 @@ class _Bound:
             self._cells[row, self._where] = self._written[row] = list(values)
 
     def __call__(
-        self, operands: Operands, scalars: Sequence[Scalars], should_step: Scalar
+        self, operands: Operands, scalars: Sequence[Scalars], live: Scalar
     ) -> Totals | None:
         launcher = self._launcher
         if operands.active != self._active:

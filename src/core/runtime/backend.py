@@ -98,6 +98,12 @@ class Backend:
 
     #: Whether work on the device is being recorded in a graph, and not run.
     is_capturing: Callable[[DeviceId], bool] | None = None
+    #: Whether memory that is allocated during a capture stays reserved for the graph's replays.
+    #: Without that, a step that needs temporary arrays refuses to be captured.
+    has_graph_pool: bool = False
+    #: Whether a device computes in float64. One that does not keeps its step counts and sums in
+    #: float32.
+    has_float64: Callable[[DeviceId], bool] = lambda device: True
 
     #: For offload. `from_buffer(buffer, dtype)` is a vector on the CPU that shares a buffer's
     #: memory; without it, offloaded arrays are NumPy's.

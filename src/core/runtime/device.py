@@ -80,8 +80,11 @@ class Device:
         self._compile = None if portable else backend.launcher
         self._launchers: dict[Kernel, Launcher | None] = {}
         self._reasons: set[str] = set()
-        #: Starts reading a 0-d array without waiting. Only a device that runs ahead has it.
-        self.read_async = backend.watch(id) if backend.watch and not portable else None
+        self._watch = backend.watch(id) if backend.watch and not portable else None
+        #: Whether the device queues its work, and the host can `watch` a result without waiting.
+        self.runs_ahead = self._watch is not None
+        #: The dtype of the step counts and the sums that are kept on the device.
+        self.widest_float = "float64" if backend.has_float64(id) else "float32"
         #: Elements per piece on the portable path: within a CPU's cache, or worth a GPU launch.
         self.piece = 1 << 16 if id.kind == "cpu" else 1 << 19
 
@@ -102,6 +105,11 @@ class Device:
 
     def guard(self) -> contextlib.AbstractContextManager[Any]:
         return self.backend.context(self.id)
+
+    def watch(self, scalar: Array) -> Callable[[], float | None]:
+        """Start reading a 0-d array. The result returns its value, or None until that has arrived."""
+        assert self._watch
+        return self._watch(scalar)
 
     def is_capturing(self) -> bool:
         return self.backend.is_capturing is not None and self.backend.is_capturing(self.id)
@@ -147,6 +155,17 @@ class Device:
         shape = (shape,) if isinstance(shape, int) else shape
         with self.guard():  # CuPy goes by the current device, whatever it is told.
             return self.xp.zeros(shape, dtype=getattr(self.xp, dtype), device=self.native)
+
+    def from_numbers(self, values: Sequence[Any]) -> Array:
+        """Copy a list of numbers, or of lists of them, to the device in its widest float."""
+        dtype = getattr(self.xp, self.widest_float)
+        with self.guard():
+            return self.xp.asarray(values, dtype=dtype, device=self.native)
+
+    def column_sums(self, matrix: Array) -> Array:
+        """Sum an array on the device along its first axis, in the widest float."""
+        with self.guard():
+            return self.xp.sum(matrix, axis=0, dtype=getattr(self.xp, self.widest_float))
 
     def copy(self, array: Array) -> Array:
         with self.guard():

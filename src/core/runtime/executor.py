@@ -1,5 +1,11 @@
-"""Launches in two phases: bind kernels to tables of tensors once, then call them at each step."""
+"""The contract between a step and the launchers that run its kernels.
 
+Any launcher can be called with a `Batch`. A `TableLauncher` also binds its kernel to a `TensorTable`
+once, and then takes only the `Operands` of each step. It names the `Executor` that runs a device's
+launches, and the executor's capabilities say how much of a step can stay on the device.
+"""
+
+import abc
 import collections
 import functools
 import itertools
@@ -9,19 +15,19 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from ..arrays import Array, Scalar
-from ..kernels.kernel import Batch, Kernel, MatrixShape, Totals
+from ..kernels.kernel import Batch, Kernel, Launcher, MatrixShape, Totals
 from ..kernels.ops import SCALARS, Ops
 from .batches import batch_totals, run, tensor_totals
 from .device import Device
 
 Scalars: TypeAlias = Mapping[str, Scalar]
-#: A row of sums for each tensor: a list of lists on the host, or a float64 matrix on a device.
+#: A row of sums for each tensor: a list of lists on the host, or a matrix on a device.
 TensorSums: TypeAlias = Any
 
 
 @functools.total_ordering
 class DeviceCounter:
-    """A step count that a device advances, in a 0-d float64 array. Reading it waits."""
+    """A step count that a device advances, in a 0-d array of its widest float. Reading it waits."""
 
     def __init__(self, array: Array) -> None:
         self.array = array
@@ -48,53 +54,49 @@ def device_counters(device: Device, counts: Sequence[int]) -> list[DeviceCounter
     """Counters that start at `counts`, made with one copy to the device."""
     if not counts:
         return []
+    values = device.from_numbers(counts)
     with device.guard():
-        values = device.xp.asarray(counts, dtype=device.xp.float64, device=device.native)
         return [DeviceCounter(values[index, ...]) for index in range(len(counts))]
 
 
 @dataclass(frozen=True)
 class TensorTable:
-    """What stays the same between a kernel's calls. Each sequence has an entry per tensor.
+    """A kernel and the facts about its tensors that stay the same from step to step.
 
-    It holds no weight, gradient or state array.
+    Each sequence has an entry per tensor. The table holds no weight, gradient or state array.
     """
 
     kernel: Kernel
-    #: Whether a fused kernel can take the arrays as they lie. Only other tables have empty tensors.
+    #: Whether every array is contiguous, aligned and not empty. A launcher binds only such tables.
     direct: bool
     sizes: Sequence[int]
-    #: Identities for rounding noise.
+    #: The seed of each tensor's rounding noise.
     keys: Sequence[int]
     #: Which of a call's sets of scalars each tensor takes.
     groups: Sequence[int]
     #: By buffer name, for weights and state. Other buffers' addresses come with each call.
     addresses: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    #: The steps that each tensor has taken, if the device counts them.
+    #: The steps that each tensor has taken, if the device counts them. Each has a 0-d `array`, and
+    #: the kernel's scalar "step" is that plus one.
     counters: Sequence[DeviceCounter] | None = None
-    #: Whether a call advances those counters.
+    #: Whether a call adds `live` to the counters of its active tensors.
     advances: bool = False
-    #: For a factored kernel.
+    #: Each tensor's rows and columns, for a factored kernel.
     matrix_shapes: Sequence[MatrixShape] = ()
 
     def __post_init__(self) -> None:
         self.kernel.check_shapes(self.sizes, self.matrix_shapes)
 
-    @classmethod
-    def of(cls, kernel: Kernel, batch: Batch) -> "TensorTable":
-        """For a launcher that serves a batch by binding it."""
-        shapes = batch.matrix_shapes
-        return cls(kernel, True, batch.sizes, batch.keys, batch.rows, matrix_shapes=shapes)
-
 
 @dataclass(slots=True)
 class Operands:
-    """What one call gives a table. Each list has an entry per active tensor."""
+    """The arrays for one call of a bound kernel. Each list has an entry per active tensor."""
 
     #: The table's tensors that take part, in order. The rest count as having no elements.
     active: Sequence[int]
     #: By buffer name. An array that cannot be written is replaced here by its result.
     arrays: dict[str, list[Array]]
+    #: By buffer name, where the caller has looked them up already.
     addresses: dict[str, list[int]]
     #: The scalar "step" of each tensor, if the host counts steps.
     steps: Sequence[int] | None = None
@@ -149,8 +151,8 @@ class NonFiniteFlag:
         self._pending: collections.deque[Callable[[], float | None]] = collections.deque()
 
     def watch(self, count: Array) -> None:
-        assert self._device.read_async
-        self._pending.append(self._device.read_async(count))
+        """Raise the flag once the 0-d array `count` has reached the host, if it is above zero."""
+        self._pending.append(self._device.watch(count))
 
     def poll(self) -> bool:
         """Whether a count above zero has arrived since the last call."""
@@ -161,25 +163,34 @@ class NonFiniteFlag:
         return raised
 
 
-#: Takes each table's operands, the sets of scalars, and whether to go ahead. Returns each table's
-#: totals, with a place for every tensor. They may be overwritten by the next call.
-Launch = Callable[[Sequence[Operands], Sequence[Scalars], Scalar], Sequence[Totals | None]]
-#: The same for one table. A launcher's optional method `bind(table)` returns one.
+#: Runs a table's kernel on its operands, with the sets of scalars that `TensorTable.groups` indexes.
+#: It changes nothing if the last argument, `live`, is zero. It returns the totals, with a place for
+#: every tensor of the table, and the next call may overwrite them.
 BoundKernel = Callable[[Operands, Sequence[Scalars], Scalar], Totals | None]
+#: The same for several tables, with each one's operands and totals.
+Launch = Callable[[Sequence[Operands], Sequence[Scalars], Scalar], Sequence[Totals | None]]
 ScalarFunction = Callable[[Ops, Scalars], Scalars]
 
 
 class Executor:
-    """Does the work of a step's stages on one device.
+    """Runs a step's launches, and the arithmetic between them, on one device.
 
-    This class works with any launcher, or none. A launcher that can do better has a method
-    `executor(device)` that makes a subclass, as CUDA's does to serve all tables with one launch.
+    This class works with any launcher, or with none, and computes with the array library's own
+    operations. A subclass declares what its launchers can do beyond that, and may override `bind`
+    to serve several tables with one launch, or `bind_scalars` to decide a step with one.
     """
+
+    #: Whether its launchers' bound kernels read and advance `TensorTable.counters`, and take 0-d
+    #: arrays as scalars and as `live`. On a device with `Backend.watch`, counts then stay there.
+    counts_steps = False
+    #: Whether its work can be recorded in a graph and replayed, which `capturable=True` needs.
+    capturable = False
 
     def __init__(self, device: Device) -> None:
         self.device, self.device_kind = device, device.id.kind
 
     def nonfinite_flag(self) -> NonFiniteFlag:
+        """Make a flag for `bind` and `bind_scalars` to raise."""
         return NonFiniteFlag(self.device)
 
     def bind(
@@ -188,21 +199,22 @@ class Executor:
         nonfinite_flag: NonFiniteFlag | None = None,
         counter: DeviceCounter | None = None,
     ) -> Launch:
-        """Each call also advances `counter`, and raises `nonfinite_flag` if a last total is not zero."""
-        device, kernels = self.device, list(map(self._bind_one, tables))
-        counters = [table.counters if table.advances else None for table in tables]
+        """Return a function that runs each table's kernel.
+
+        It also adds `live` to `counter`, and raises `nonfinite_flag` if a last total is not zero.
+        """
+        device, kernels = self.device, [_bind_table(self.device, table) for table in tables]
 
         def launch(
-            operands: Sequence[Operands], scalars: Sequence[Scalars], should_step: Scalar
+            operands: Sequence[Operands], scalars: Sequence[Scalars], live: Scalar
         ) -> list[Totals | None]:
-            results = []
             with device.guard():
-                for kernel, given, advanced in zip(kernels, operands, counters):
-                    results.append(kernel(given, scalars, should_step) if given.active else None)
-                    for it in given.select(advanced) if advanced else ():
-                        it.array += should_step
+                results = [
+                    kernel(given, scalars, live) if given.active else None
+                    for kernel, given in zip(kernels, operands)
+                ]
                 if counter is not None:
-                    counter.array += should_step
+                    counter.array += live
                 if nonfinite_flag is not None:
                     for totals in filter(None, results):
                         nonfinite_flag.watch(batch_totals(totals)[-1])
@@ -210,28 +222,12 @@ class Executor:
 
         return launch
 
-    def _bind_one(self, table: TensorTable) -> BoundKernel:
-        device, kernel = self.device, table.kernel
-        if not all(table.sizes):
-            return lambda *_: None
-        bind = table.direct and getattr(device.launcher(kernel), "bind", None)
-        if not bind:
-            return functools.partial(_run_as_batch, device, table)
-        bound: BoundKernel = bind(table)
-
-        def run_bound(
-            operands: Operands, scalars: Sequence[Scalars], should_step: Scalar
-        ) -> Totals | None:
-            totals = bound(operands, scalars, should_step)
-            device.mark_written(kernel, operands.arrays)
-            return totals
-
-        return run_bound
-
     def bind_scalars(
         self, function: ScalarFunction, nonfinite_flag: NonFiniteFlag | None = None
     ) -> Callable[[Scalars], Scalars]:
-        """Evaluate `function` on the device, from numbers, 0-d arrays and `ColumnSum`s.
+        """Return a function that evaluates `function` on the device.
+
+        Its inputs are numbers, 0-d arrays and sums of a `matrix` along one `column`.
 
         A result "nonfinite" above zero raises `nonfinite_flag`. The next call may overwrite the results.
         """
@@ -246,23 +242,21 @@ class Executor:
         return evaluate
 
     def total(self, value: Scalar) -> Scalar:
-        """The value itself, or a `ColumnSum` added up in float64 without leaving the device."""
+        """Return an input of `bind_scalars` as a number or a 0-d array, without waiting."""
         if not isinstance(value, ColumnSum):
             return value
-        xp = self.device.xp
-        return xp.sum(value.matrix[:, value.column], dtype=xp.float64)
+        return self.device.column_sums(value.matrix[:, value.column])
 
     def tensor_sums(self, table: TensorTable, totals: Totals | None) -> TensorSums:
-        """Each tensor's totals. They stay on the device if its counters do."""
-        shape = len(table.sizes), len(table.kernel.totals)
+        """Return each tensor's totals. They stay on the device if the table's counters are there."""
+        device, shape = self.device, (len(table.sizes), len(table.kernel.totals))
         if table.counters is None:
             return tensor_totals(totals) if totals else [[0.0] * shape[1]] * shape[0]
         if totals is None:
-            return self.device.zeros(shape, "float64")
-        xp, bounds = self.device.xp, itertools.pairwise([0, *totals.ends])
-        with self.device.guard():
-            parts = [totals.partials[start:stop, :] for start, stop in bounds]
-            return xp.stack([xp.sum(part, axis=0, dtype=xp.float64) for part in parts])
+            return device.zeros(shape, device.widest_float)
+        bounds = itertools.pairwise([0, *totals.ends])
+        with device.guard():
+            return device.xp.stack([device.column_sums(totals.partials[a:b, :]) for a, b in bounds])
 
     def scratch(self, shape: tuple[int, ...], dtype: str) -> Array:
         return self.device.zeros(shape, dtype)
@@ -279,9 +273,63 @@ class Executor:
             return scratch
 
 
+class TableLauncher(abc.ABC):
+    """A launcher that packs its arguments once for a table of tensors, and not at every step."""
+
+    #: Makes the executor for a device. Launchers with the same one share it.
+    executor: Callable[[Device], Executor] = Executor
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+
+    @abc.abstractmethod
+    def bind(self, table: TensorTable) -> BoundKernel | None:
+        """Return a function that runs the kernel on this table, or None to be called with a `Batch`."""
+
+    def __call__(self, batch: Batch) -> Totals | None:
+        """Run the kernel once, by binding a table for the batch."""
+        bound = self.bind(table_of(self.kernel, batch))
+        assert bound, "a launcher that binds no table must define __call__"
+        operands = Operands(range(len(batch.sizes)), batch.arrays, batch.addresses)
+        return bound(operands, batch.scalars, batch.live)
+
+
+def table_of(kernel: Kernel, batch: Batch) -> TensorTable:
+    """The table of a batch's tensors."""
+    shapes = batch.matrix_shapes
+    return TensorTable(kernel, True, batch.sizes, batch.keys, batch.rows, matrix_shapes=shapes)
+
+
 @functools.cache
-def executor_for(device: Device, make: Callable[[Device], Executor]) -> Executor:
+def _shared_executor(device: Device, make: Callable[[Device], Executor]) -> Executor:
     return make(device)
+
+
+def executor_for(device: Device, launcher: Launcher | None) -> Executor:
+    """The executor that goes with a launcher, or with the portable path."""
+    make = launcher.executor if isinstance(launcher, TableLauncher) else Executor
+    return _shared_executor(device, make)
+
+
+def _bind_table(device: Device, table: TensorTable) -> BoundKernel:
+    """Bind a table through its launcher if that can, and otherwise run it as a batch."""
+    launcher = device.launcher(table.kernel) if table.direct and all(table.sizes) else None
+    can_count = table.counters is None or executor_for(device, launcher).counts_steps
+    bound = launcher.bind(table) if isinstance(launcher, TableLauncher) and can_count else None
+
+    def run_bound(operands: Operands, scalars: Sequence[Scalars], live: Scalar) -> Totals | None:
+        assert bound
+        totals = bound(operands, scalars, live)
+        device.mark_written(table.kernel, operands.arrays)
+        return totals
+
+    def run_batch(operands: Operands, scalars: Sequence[Scalars], live: Scalar) -> Totals | None:
+        totals = _run_as_batch(device, table, operands, scalars, live) if all(table.sizes) else None
+        for counter in operands.select(table.counters) if table.counters and table.advances else ():
+            counter.array += live
+        return totals
+
+    return run_bound if bound else run_batch
 
 
 def _run_as_batch(
@@ -289,9 +337,9 @@ def _run_as_batch(
     table: TensorTable,
     operands: Operands,
     scalars: Sequence[Scalars],
-    should_step: Scalar,
+    live: Scalar,
 ) -> Totals | None:
-    """The binding of a launcher that takes only a `Batch`, and of the portable path."""
+    """Run a table with a launcher that takes only a `Batch`, or on the portable path."""
     names, select = table.kernel.buffers, operands.select
     arrays = {name: operands.arrays[name] for name in names}
     addresses = {name: list(select(column)) for name, column in table.addresses.items()}
@@ -299,7 +347,7 @@ def _run_as_batch(
     rows, order = scalar_rows(table, operands, scalars)
     sizes, keys = select(table.sizes), select(table.keys)
     shapes = table.matrix_shapes and select(table.matrix_shapes)
-    batch = Batch(sizes, arrays, rows, order, keys, addresses, should_step, shapes)
+    batch = Batch(sizes, arrays, rows, order, keys, addresses, live, shapes)
     totals = run(device, table.kernel, batch, table.direct)
     if totals is None or len(operands.active) == len(table.sizes):
         return totals

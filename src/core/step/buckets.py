@@ -14,7 +14,7 @@ from ..arrays import ITEM_BYTES, Array
 from ..gradients.encoding import GradientEncoding, reading_store
 from ..quantization.rounding import noise_key
 from ..rules.kernels import step_kernel
-from ..runtime.executor import Executor, Operands, TensorTable, executor_for
+from ..runtime.executor import Operands, TensorTable, executor_for
 from ..runtime.memory import Fingerprints, WrittenMemory, extent
 from ..runtime.offload import is_reachable
 from ..state.param_state import ParamState
@@ -31,6 +31,8 @@ class BucketInputs(Operands):
     """A bucket's operands in one step, and the states that the arrays among them came from."""
 
     states: Sequence[Any] = field(default=())
+    #: Whether some gradient has been copied, because the step would overwrite it.
+    has_copies: bool = False
 
 
 def _picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
@@ -67,7 +69,7 @@ class Bucket:
         self._kernel = reading_store(step_kernel(self.spec), self.store)
         launcher = None if self.empty else self.device.launcher(self._kernel)
         self.fused = self.empty or launcher is not None
-        self.executor = executor_for(self.device, getattr(launcher, "executor", Executor))
+        self.executor = executor_for(self.device, launcher)
         #: The step's kernel and tensors, once `bind_state` has run.
         self.table: TensorTable
 
@@ -192,6 +194,7 @@ class Bucket:
                 for at, it in enumerate(spans)
                 if it and written.touching(device.id, [it.start], [it.stop - it.start])
             ]
+        given.has_copies = bool(shared)
         for at in shared:
             grads[at] = device.copy(grads[at])
             if memory and self.has_direct_gradients:

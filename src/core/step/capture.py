@@ -1,4 +1,4 @@
-"""Capture in a CUDA graph. A replay runs no Python, so all that changes must be on the device."""
+"""Capture of a step in a graph. A replay runs no Python, so all that changes must be on the device."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,9 +6,8 @@ from ..errors import warn
 from ..gradients.scaler import scaler_inputs
 from ..kernels.ops import is_number
 from ..runtime.device import Device
-from ..runtime.executor import Executor
 from .buckets import Bucket
-from .context import StepContext
+from .context import Stage, StepContext
 
 _NOT_CAPTURABLE = (
     "this slimstep optimizer cannot be captured in a CUDA graph, whose replays would not count its "
@@ -33,10 +32,10 @@ def check_capturable(buckets: Sequence[Bucket], nonfinite: str) -> None:
     faults = {
         f"all parameters on one device, not on {', '.join(map(str, devices))}": len(devices) > 1,
         f"a CUDA device, not {next(iter(devices), None)}": any(
-            not it.device.read_async for it in buckets
+            not it.device.runs_ahead for it in buckets
         ),
         "slimstep's fused CUDA kernels": any(
-            type(it.executor) is Executor and not it.empty for it in buckets
+            not (it.executor.capturable or it.empty) for it in buckets
         ),
         'offloaded arrays that the device can reach: offload="cpu", and contiguous weights': any(
             (it.offload or it.store) and not (it.direct or it.empty) for it in buckets
@@ -70,23 +69,46 @@ class CapturedSteps:
             )
 
 
+def refuse_capture(devices: Sequence[Device]) -> Stage:
+    """Return the first stage of a step that is not capturable. It raises during a capture."""
+
+    def guard(context: StepContext) -> None:
+        if any(map(Device.is_capturing, devices)):
+            raise RuntimeError(_NOT_CAPTURABLE)
+
+    return guard
+
+
 class CaptureGuard:
-    """The first stage on a GPU. It refuses capture, or has `retain` keep what the graph will use."""
+    """The first stage of a capturable step. In a capture it has `retain` keep what the graph uses.
+
+    `converts` says that some gradients are converted or added up before the step reads them.
+    """
 
     def __init__(
-        self, devices: Sequence[Device], retain: Callable[[StepContext], None] | None
+        self, devices: Sequence[Device], retain: Callable[[StepContext], None], converts: bool
     ) -> None:
-        self._devices, self._retain = devices, retain
+        self._devices, self._retain, self._converts = devices, retain, converts
 
     def __call__(self, context: StepContext) -> None:
-        if not any(device.is_capturing() for device in self._devices):
+        if not any(map(Device.is_capturing, self._devices)):
             return
-        if self._retain is None:
-            raise RuntimeError(_NOT_CAPTURABLE)
-        scaler = context.inputs.scaler
+        scaler, backend = context.inputs.scaler, self._devices[0].backend
         if scaler is not None and is_number(scaler_inputs(scaler)["loss_scale"]):
             raise RuntimeError(
                 "slimstep cannot capture a step whose loss scale is still on the host; take a step "
                 "with this scaler first"
             )
+        if not backend.has_graph_pool and self._allocates(context):
+            raise RuntimeError(
+                f"slimstep cannot capture this step: {backend.name} would reuse its temporary "
+                "arrays while the graph still writes to them. Those are needed for weights or "
+                "gradients that are tied, overlapping or not contiguous, and for Muon's matrices"
+            )
         self._retain(context)
+
+    def _allocates(self, context: StepContext) -> bool:
+        return self._converts or any(
+            given.has_copies or bucket.spec.rule.matrix or not (bucket.direct or bucket.empty)
+            for bucket, given in context.operands.items()
+        )

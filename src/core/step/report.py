@@ -116,7 +116,7 @@ class StepLog:
 
     def nonfinite_flag(self, executor: Executor, outcome: str) -> NonFiniteFlag | None:
         """A flag for non-finite values with this outcome, if the device runs ahead of the host."""
-        if executor.device.read_async and (executor, outcome) not in self._flags:
+        if executor.device.runs_ahead and (executor, outcome) not in self._flags:
             self._flags[executor, outcome] = executor.nonfinite_flag()
         return self._flags.get((executor, outcome))
 

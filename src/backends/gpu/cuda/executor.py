@@ -20,8 +20,10 @@ from ....core.runtime.executor import (
     Operands,
     ScalarFunction,
     Scalars,
+    TableLauncher,
     TensorSums,
     TensorTable,
+    table_of,
 )
 from ..factored import passes
 from ..probe import probe
@@ -65,7 +67,7 @@ class CudaRuntime:
         batch: Batch,
     ) -> Totals | None:
         """Launch one of an entry point's kernels once."""
-        table = TensorTable.of(kernel, batch)
+        table = table_of(kernel, batch)
         launch = PackedLaunch(self.calls, entry_for, kernels, [table], inline=True)
         operands = Operands(range(len(batch.sizes)), batch.arrays, batch.addresses)
         inputs = {name for case in passes(kernel) for name in cuda_kernel(*case).inputs}
@@ -96,12 +98,16 @@ def _as_float(value: Scalar) -> Scalar:
     return xp.astype(value, xp.float64)
 
 
-class CudaLauncher:
+class CudaLauncher(TableLauncher):
     """Compiles and probes a kernel, or raises `Unavailable`."""
 
     def __init__(self, kernel: Kernel, runtime: CudaRuntime) -> None:
-        self.kernel, self._runtime, self.executor = kernel, runtime, runtime.executor
+        super().__init__(kernel)
+        self._runtime, self.executor = runtime, runtime.executor
         runtime.entry((kernel,), SMALL)
+
+    def bind(self, table: TensorTable) -> None:
+        """`CudaExecutor` binds all tables together. Any that it cannot take come as batches."""
 
     def __call__(self, batch: Batch) -> Totals | None:
         runtime, kernels = self._runtime, (self.kernel,)
@@ -143,6 +149,8 @@ def _address_of(nonfinite_flag: NonFiniteFlag | None) -> int:
 
 class CudaExecutor(Executor):
     """Keeps step counts, sums and decisions on the device, and runs no library operation."""
+
+    counts_steps = capturable = True
 
     def __init__(self, device: Device, runtime: CudaRuntime) -> None:
         super().__init__(device)

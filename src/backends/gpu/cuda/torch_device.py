@@ -1,11 +1,9 @@
 """The calls into torch that only a CUDA device can run."""
 
 import functools
-from collections.abc import Callable
 
 import torch
 
-from ....core.arrays import Array
 from ....core.errors import Unavailable
 from ....core.kernels.kernel import Kernel, Launcher
 from ....core.runtime.backend import DeviceId
@@ -44,10 +42,3 @@ def _runtime(number: int) -> CudaRuntime:
 
 def launcher(kernel: Kernel, id: DeviceId) -> Launcher | None:
     return cuda_launcher(kernel, _runtime(id.number))
-
-
-def watch(scalar: Array) -> Callable[[], float | None]:
-    copy = torch.empty((), dtype=scalar.dtype, device="cpu", pin_memory=True)
-    copy.copy_(scalar, non_blocking=True)
-    copied = torch.cuda.current_stream(scalar.device).record_event()
-    return lambda: float(copy) if copied.query() else None
