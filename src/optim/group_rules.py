@@ -17,7 +17,6 @@ KEEPS_RULE = "keeps_rule"
 _SELECTORS = ("algorithm", "optimizer", "optim", "kind")
 #: Keys that turn on a variant of the update in other libraries, if they are true.
 _VARIANTS = ("amsgrad", "nesterov", "centered", "caution", "cautious", "update_proj_gap")
-_BIAS_CORRECTED = ("adam", "adamw", "ademamix", "lamb", "nadam", "radam", "adamax")
 
 
 def _is_inherited(group: Mapping[str, Any]) -> bool:
@@ -117,7 +116,7 @@ def is_other_update(rule: Rule, key: str, value: Any) -> bool:
     if key in _SELECTORS:
         return isinstance(value, str) and value.lower() in RULES.keys() - {rule.name.lower()}
     if key == "correct_bias":
-        return unwrap(value) is False and rule.name in _BIAS_CORRECTED
+        return unwrap(value) is False and rule.foreign.corrects_bias
     return key in _VARIANTS and _is_on(value)
 
 

@@ -6,7 +6,6 @@ from typing import Any
 from ..core.checks import as_flag
 from ..core.options import DEFAULT_OPTIONS, STEP_OPTIONS, Options
 from ..core.quantization.formats import FORMATS
-from ..core.rules import ADAFACTOR
 from ..core.rules.rule import Rule
 
 
@@ -85,28 +84,11 @@ def check_foreign(rule: Rule, options: Mapping[str, Any]) -> None:
 
 def check_decay(rule: Rule, decoupled: bool, weight_decay: float) -> None:
     """Raise if there is weight decay, and `rule` does not apply it as `decoupled` says."""
-    expected = "adamw" if decoupled else "adam"
-    if weight_decay and rule.name != expected:
+    if weight_decay and rule.foreign.decoupled_decay is not bool(decoupled):
         raise ValueError(
             f"decoupled_weight_decay={decoupled} does not describe {rule.name}; "
             f"use {'AdamW' if decoupled else 'Adam'}"
         )
-
-
-def translate_adafactor(options: dict[str, Any]) -> dict[str, Any]:
-    """From the arguments of transformers' Adafactor, where None asks for the default."""
-    for theirs, ours in (
-        ("beta1", "momentum"),
-        ("clip_threshold", "d"),
-        ("decay_rate", "beta2_decay"),
-    ):
-        if (value := options.pop(theirs, None)) is not None:
-            if options.get(ours, ADAFACTOR.defaults[ours]) not in (value, ADAFACTOR.defaults[ours]):
-                raise ValueError(f"{theirs} and {ours} disagree; pass one of them")
-            options[ours] = value
-    if options.get("lr", 0) is None and options.get("relative_step", True):
-        options["lr"] = ADAFACTOR.defaults["lr"]
-    return options
 
 
 def translate(rule: Rule, default_state: str, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -120,8 +102,8 @@ def translate(rule: Rule, default_state: str, given: Mapping[str, Any]) -> dict[
     check_foreign(rule, foreign)
     if "capturable" in options:
         options["capturable"] = as_flag(options["capturable"], "capturable")
-    if rule is ADAFACTOR:
-        options = translate_adafactor(options)
+    if rule.foreign.import_arguments:
+        options = rule.foreign.import_arguments(options)
     if foreign.get("is_paged"):
         if options.get("offload") not in (None, "cpu"):
             raise ValueError('is_paged=True means offload="cpu"; pass only one of them')

@@ -3,7 +3,10 @@
 from ..arrays import Array, Namespace
 from ..quantization.formats import State
 from .adam import with_decay
+from .description import L2_PENALTY, LR, Description
+from .foreign import Foreign
 from .hyperparameters import Hyper
+from .precision import NeedsBits
 from .rule import Moments, Rule
 
 
@@ -22,6 +25,11 @@ def _check(h: Hyper) -> None:
         raise ValueError(f"rho must be in [0, 1], got {h.rho}")
 
 
+def _least_bits(h: Hyper) -> dict[str, NeedsBits]:
+    cause = "rounding errors feed back into the length of its steps, which can diverge"
+    return {"u": NeedsBits(8, cause)}
+
+
 ADADELTA = Rule(
     "adadelta",
     adadelta,
@@ -30,4 +38,28 @@ ADADELTA = Rule(
     states={"v": State("magnitude", min_bits=16), "u": State("magnitude")},
     defaults={"lr": 1.0, "rho": 0.9, "eps": 1e-6, "weight_decay": 0.0},
     check=_check,
+    least_bits=_least_bits,
+    foreign=Foreign(
+        "Adadelta",
+        {"v": "square_avg", "u": "acc_delta"},
+        in_torch=True,
+        torch_positional=("foreach",),
+    ),
+    doc=Description(
+        summary="Scales each gradient to the size of its recent updates, as `torch.optim.Adadelta`.",
+        equations="""
+            g ← g + weight_decay · p
+            v ← ρ v + (1 − ρ) g²     (stored in 16 bits at least)
+            Δ = g √(u + eps) / √(v + eps)
+            u ← ρ u + (1 − ρ) Δ²
+            p ← p − lr · Δ
+        """,
+        arguments={
+            "lr": LR,
+            "rho": "The decay rate of v and u.",
+            "eps": "Added under both roots. A value under 2⁻¹²⁶ acts as that.",
+            "weight_decay": L2_PENALTY,
+        },
+        paper="Zeiler, 2012. ADADELTA: An Adaptive Learning Rate Method. arXiv:1212.5701.",
+    ),
 )

@@ -4,12 +4,28 @@ The mean of the row factors is a state of its own, "total": it is the same runni
 mean square of the whole matrix.
 """
 
+from typing import Any
+
 from ..arrays import Array, Namespace, Scalar
 from ..checks import is_count
+from ..errors import CheckpointError
 from ..quantization.formats import State
+from .description import DECOUPLED_DECAY, LR, Description
+from .foreign import Entries, Foreign
 from .hyperparameters import Hyper
+from .precision import momentum_bits
 from .rule import Moments, Rule, Term, ones
 
+_DEFAULTS: dict[str, Any] = {
+    "lr": 1e-2, "beta2_decay": -0.8, "eps": (None, 1e-3), "d": 1.0, "weight_decay": 0.0,
+    "momentum": 0.0, "scale_parameter": True, "relative_step": True, "warmup_init": False,
+    "min_dim_size_to_factor": 0,
+}  # fmt: skip
+#: The options that torch's Adafactor lacks. It acts as they do at their defaults.
+_NOT_IN_TORCH = (
+    "momentum", "scale_parameter", "relative_step", "warmup_init", "min_dim_size_to_factor",
+)  # fmt: skip
+_TRANSFORMERS_NAMES = {"beta1": "momentum", "clip_threshold": "d", "decay_rate": "beta2_decay"}
 _FACTORS = {
     "row": State("magnitude", per="row"),
     "column": State("magnitude", per="column"),
@@ -27,11 +43,14 @@ def average(xp: Namespace, old: Array, new: Array, h: Hyper) -> Array:
     return (1 - weight) * old + weight * new
 
 
+def _default_eps(xp: Namespace, param: Array, h: Hyper) -> float:
+    return 2.0**-52 if param.dtype == getattr(xp, "float64", None) else 2.0**-23
+
+
 def _direction(
     xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper
 ) -> tuple[Array, dict[str, Array]]:
-    is_double = param.dtype == getattr(xp, "float64", None)
-    eps = (2.0**-52 if is_double else 2.0**-23) if h.eps[0] is None else h.eps[0]
+    eps = _default_eps(xp, param, h) if h.eps[0] is None else h.eps[0]
     if "v" in state:
         new = {"v": average(xp, state["v"], grad * grad, h)}
         variance = new["v"]
@@ -97,17 +116,83 @@ def _check(h: Hyper) -> None:
         raise ValueError(f"min_dim_size_to_factor must be an integer >= 0, got {size!r}")
 
 
+def _import_arguments(options: Entries) -> Entries:
+    """From the arguments of transformers' Adafactor, where None asks for the default."""
+    for theirs, ours in _TRANSFORMERS_NAMES.items():
+        if (value := options.pop(theirs, None)) is not None:
+            if options.get(ours, _DEFAULTS[ours]) not in (value, _DEFAULTS[ours]):
+                raise ValueError(f"{theirs} and {ours} disagree; pass one of them")
+            options[ours] = value
+    if options.get("lr", 0) is None and options.get("relative_step", True):
+        options["lr"] = _DEFAULTS["lr"]
+    return options
+
+
+def _import_group(group: Entries) -> Entries:
+    as_torch = {name: _DEFAULTS[name] for name in _NOT_IN_TORCH}
+    if "decay_rate" not in group:
+        return group | as_torch
+    if group.get("weight_decay") and (group.get("scale_parameter") or group.get("relative_step")):
+        raise CheckpointError(
+            "transformers' Adafactor multiplies weight_decay by its relative step size, and slimstep's "
+            "by lr; set the checkpoint's weight_decay to 0 to load it, and then choose a new one"
+        )
+    lr = {"lr": None} if group.get("relative_step") else {}
+    return as_torch | _import_arguments(group | lr)
+
+
+def _import_entries(state: Entries, group: Entries) -> Entries:
+    """transformers' states, under torch's names and with torch's shapes."""
+    if "exp_avg_sq_row" in state:
+        rows, columns = state["exp_avg_sq_row"], state["exp_avg_sq_col"]
+        return {"row_var": rows.unsqueeze(-1), "col_var": columns.unsqueeze(-2)}
+    return {"variance": state["exp_avg_sq"]} if "exp_avg_sq" in state else {}
+
+
 ADAFACTOR = Rule(
     "adafactor",
     adafactor,
     states=_states,
-    defaults={
-        "lr": 1e-2, "beta2_decay": -0.8, "eps": (None, 1e-3), "d": 1.0, "weight_decay": 0.0,
-        "momentum": 0.0, "scale_parameter": True, "relative_step": True, "warmup_init": False,
-        "min_dim_size_to_factor": 0,
-    },
+    defaults=_DEFAULTS,
     check=_check,
     norms=_norms,
     factors=dict.fromkeys(_FACTORS, (square, average)),
     should_factor=_should_factor,
-)  # fmt: skip
+    least_bits=momentum_bits,
+    foreign=Foreign(
+        "Adafactor",
+        {"m": "exp_avg", "v": "variance", "row": "row_var", "column": "col_var"},
+        import_arguments=_import_arguments,
+        import_group=_import_group,
+        import_entries=_import_entries,
+        in_torch=True,
+        torch_lacks={name: (_DEFAULTS[name],) for name in _NOT_IN_TORCH},
+    ),
+    doc=Description(
+        summary="Keeps a mean square for each row and column, as `torch.optim.Adafactor`.",
+        equations="""
+            row, column, total ← running means of g², which give the newest a weight of t^beta2_decay
+            u = g / √(row · column / total)     (a vector has a v for each element)
+            u ← u / max(1, RMS(u) / d)
+            m ← momentum · m + (1 − momentum) · min(lr, 1 / √t) · max(eps[1], RMS(p)) · u
+            p ← p (1 − lr · weight_decay) − m
+        """,
+        arguments={
+            "lr": LR,
+            "beta2_decay": "The exponent of the newest square's weight.",
+            "eps": "The least total and the least root of a variance, and the least RMS(p). None "
+            "is the machine epsilon of float32, or of float64 for such weights.",
+            "d": "The largest RMS of u.",
+            "weight_decay": DECOUPLED_DECAY,
+            "momentum": "The decay rate of m. At 0, m is not stored.",
+            "scale_parameter": "Whether steps are relative to RMS(p).",
+            "relative_step": "Whether the learning rate is at most 1 / √t.",
+            "warmup_init": "Whether it is also at most 10⁻⁶ t.",
+            "min_dim_size_to_factor": "A matrix with fewer rows or columns has a v for each "
+            "element.",
+        },
+        types={"eps": tuple[float | None, float]},
+        paper="Shazeer and Stern, 2018. Adafactor: Adaptive Learning Rates with Sublinear Memory "
+        "Cost. arXiv:1804.04235.",
+    ),
+)

@@ -2,11 +2,18 @@
 
 from ..arrays import Array, Namespace, Scalar
 from ..quantization.formats import State
-from .cautious import cautious_norms, masked
+from .cautious import CAUTIOUS, cautious_norms, masked
+from .description import DECOUPLED_DECAY, L2_PENALTY, LR, Description
+from .foreign import Entries, Foreign
 from .hyperparameters import Hyper
+from .precision import NeedsBits
 from .rule import Moments, Rule
 
 MOMENTS = {"m": State("average", relative_to="v"), "v": State("magnitude")}
+TORCH_MOMENTS = {"m": "exp_avg", "v": "exp_avg_sq"}
+BETAS = "The decay rates of m and v."
+EPS = "Added to the denominator. A value under 2⁻⁶³ / √(1 − β₂) acts as that."
+DECOUPLED = "Whether weight decay shrinks the weights, as in AdamW, and is not added to g."
 
 
 def safe_eps(xp: Namespace, eps: Scalar, weight: Scalar = 1.0) -> Scalar:
@@ -39,6 +46,18 @@ def offset(xp: Namespace, h: Hyper) -> Scalar:
 def decays(h: Hyper) -> dict[str, Scalar]:
     """The factor by which each moment decays in a step."""
     return {"m": h.betas[0], "v": h.betas[1], "vmax": 1.0}
+
+
+def least_bits(h: Hyper) -> dict[str, NeedsBits]:
+    """When 4 bits are too few for a momentum that is stored relative to √v."""
+    beta1, beta2 = h.betas[:2]
+    if beta1 > 0.97:
+        return {"m": NeedsBits(8, "rounding errors add up in a momentum with betas[0] above 0.97")}
+    if beta1 * beta1 > beta2:
+        return {
+            "m": NeedsBits(8, "with betas[0]**2 above betas[1], the momentum outlives its scale")
+        }
+    return {}
 
 
 def normalised(xp: Namespace, average: Array, new: Moments, h: Hyper, factor: Scalar) -> Array:
@@ -94,8 +113,48 @@ def _states(h: Hyper) -> dict[str, State]:
     return MOMENTS | amsgrad if h.amsgrad else MOMENTS
 
 
+def _bitsandbytes_adam(group: Entries) -> Entries:
+    """Its Adam decouples weight decay too, and does not say so."""
+    return {"decoupled_weight_decay": True}
+
+
+_TORCH_STATES = TORCH_MOMENTS | {"vmax": "max_exp_avg_sq"}
 _DEFAULTS = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0, "amsgrad": False}
-ADAM = Rule("adam", adam, states=_states, defaults=_DEFAULTS, offset=offset, decays=decays)
+ADAM = Rule(
+    "adam",
+    adam,
+    states=_states,
+    defaults=_DEFAULTS,
+    offset=offset,
+    decays=decays,
+    least_bits=least_bits,
+    foreign=Foreign(
+        "Adam",
+        _TORCH_STATES,
+        decoupled_decay=False,
+        corrects_bias=True,
+        in_torch=True,
+        bitsandbytes_group=_bitsandbytes_adam,
+    ),
+    doc=Description(
+        summary="Adam with weight decay added to the gradient, as `torch.optim.Adam`.",
+        equations="""
+            g ← g + weight_decay · p
+            m ← β₁ m + (1 − β₁) g
+            v ← β₂ v + (1 − β₂) g²
+            m̂ = m / (1 − β₁ᵗ),  v̂ = v / (1 − β₂ᵗ)
+            p ← p − lr · m̂ / (√v̂ + eps)
+        """,
+        arguments={
+            "lr": LR,
+            "betas": BETAS,
+            "eps": EPS,
+            "weight_decay": L2_PENALTY,
+            "amsgrad": "Whether to divide by the largest v so far.",
+        },
+        paper="Kingma and Ba, 2015. Adam: A Method for Stochastic Optimization. arXiv:1412.6980.",
+    ),
+)
 ADAMW = Rule(
     "adamw",
     adamw,
@@ -104,4 +163,32 @@ ADAMW = Rule(
     norms=cautious_norms(_momentum),
     offset=offset,
     decays=decays,
+    least_bits=least_bits,
+    foreign=Foreign(
+        "AdamW",
+        _TORCH_STATES,
+        decoupled_decay=True,
+        corrects_bias=True,
+        in_torch=True,
+        torch_lacks={"cautious": (False,)},
+    ),
+    doc=Description(
+        summary="Adam with decoupled weight decay, as `torch.optim.AdamW`.",
+        equations="""
+            m ← β₁ m + (1 − β₁) g
+            v ← β₂ v + (1 − β₂) g²
+            m̂ = m / (1 − β₁ᵗ),  v̂ = v / (1 − β₂ᵗ)
+            p ← p (1 − lr · weight_decay) − lr · m̂ / (√v̂ + eps)
+        """,
+        arguments={
+            "lr": LR,
+            "betas": BETAS,
+            "eps": EPS,
+            "weight_decay": DECOUPLED_DECAY,
+            "amsgrad": "Whether to divide by the largest v so far.",
+            "cautious": CAUTIOUS,
+        },
+        paper="Loshchilov and Hutter, 2019. Decoupled Weight Decay Regularization. "
+        "arXiv:1711.05101.",
+    ),
 )

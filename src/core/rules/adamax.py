@@ -2,7 +2,10 @@
 
 from ..arrays import Array, Namespace, Scalar
 from .adam import MOMENTS, debias, safe_eps, with_decay
+from .description import L2_PENALTY, LR, Description
+from .foreign import Foreign
 from .hyperparameters import Hyper
+from .precision import NeedsBits
 from .rule import Moments, Rule
 
 
@@ -19,10 +22,49 @@ def _decays(h: Hyper) -> dict[str, Scalar]:
     return {"m": h.betas[0], "v": h.betas[1] * h.betas[1]}
 
 
+def _least_bits(h: Hyper) -> dict[str, NeedsBits]:
+    cause = "its maximum keeps upward roundings, which shortens steps by up to a quarter"
+    return {"v": NeedsBits(8, cause)}
+
+
+def _import_values(xp: Namespace, values: dict[str, Array], h: Hyper) -> None:
+    values["v"] = xp.square(xp.where(values["v"] == 0, values["m"], values["v"]))
+
+
+def _export_values(xp: Namespace, values: dict[str, Array], h: Hyper) -> None:
+    values["v"] = xp.sqrt(values["v"])
+
+
 ADAMAX = Rule(
     "adamax",
     adamax,
     states=MOMENTS,
     defaults={"lr": 2e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0},
     decays=_decays,
+    least_bits=_least_bits,
+    foreign=Foreign(
+        "Adamax",
+        {"m": "exp_avg", "v": "exp_inf"},
+        corrects_bias=True,
+        import_values=_import_values,
+        export_values=_export_values,
+        in_torch=True,
+        torch_positional=("foreach",),
+    ),
+    doc=Description(
+        summary="Adam that divides by the largest recent gradient, as `torch.optim.Adamax`.",
+        equations="""
+            g ← g + weight_decay · p
+            m ← β₁ m + (1 − β₁) g,  m̂ = m / (1 − β₁ᵗ)
+            u ← max(β₂ u, abs(g) + eps)     (the state v is u²)
+            p ← p − lr · m̂ / u
+        """,
+        arguments={
+            "lr": LR,
+            "betas": "The decay rates of m and u.",
+            "eps": "Added to abs(g). A value under 2⁻⁶³ acts as that.",
+            "weight_decay": L2_PENALTY,
+        },
+        paper="Kingma and Ba, 2015. Adam: A Method for Stochastic Optimization. arXiv:1412.6980.",
+    ),
 )

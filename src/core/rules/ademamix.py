@@ -3,8 +3,20 @@
 from ..arrays import Array, Namespace, Scalar
 from ..checks import as_float
 from ..quantization.formats import State
-from .adam import MOMENTS, debias, decays, moments, normalised, offset
+from .adam import (
+    EPS,
+    MOMENTS,
+    debias,
+    decays,
+    least_bits,
+    moments,
+    normalised,
+    offset,
+)
+from .description import DECOUPLED_DECAY, LR, Description
+from .foreign import Entries, Foreign
 from .hyperparameters import Hyper
+from .precision import NeedsBits
 from .rule import Moments, Rule
 
 
@@ -41,15 +53,59 @@ def _check(h: Hyper) -> None:
         raise ValueError(f"t_beta3 needs the first and third of betas above 0, got {h.betas}")
 
 
+def _least_bits(h: Hyper) -> dict[str, NeedsBits]:
+    return {"slow": NeedsBits(8, "rounding errors swamp the slow momentum")} | least_bits(h)
+
+
+def _bitsandbytes_group(group: Entries) -> Entries:
+    """It writes 0 for no warm-up."""
+    return {name: group.get(name) or None for name in ("t_alpha", "t_beta3")}
+
+
 ADEMAMIX = Rule(
     "ademamix",
     ademamix,
     states={**MOMENTS, "slow": State("average", relative_to="v")},
     defaults={
-        "lr": 1e-3, "betas": (0.9, 0.999, 0.9999), "alpha": 5.0, "t_alpha": None, "t_beta3": None,
-        "eps": 1e-8, "weight_decay": 1e-2,
+        "lr": 1e-3,
+        "betas": (0.9, 0.999, 0.9999),
+        "alpha": 5.0,
+        "t_alpha": None,
+        "t_beta3": None,
+        "eps": 1e-8,
+        "weight_decay": 1e-2,
     },
     check=_check,
     offset=offset,
     decays=_decays,
-)  # fmt: skip
+    least_bits=_least_bits,
+    foreign=Foreign(
+        "AdEMAMix",
+        decoupled_decay=True,
+        corrects_bias=True,
+        bitsandbytes_state1=("m", "slow"),
+        bitsandbytes_group=_bitsandbytes_group,
+    ),
+    doc=Description(
+        summary="AdamW with a second, slow momentum.",
+        equations="""
+            m ← β₁ m + (1 − β₁) g
+            v ← β₂ v + (1 − β₂) g²
+            m̂ = m / (1 − β₁ᵗ),  v̂ = v / (1 − β₂ᵗ)
+            slow ← β₃ slow + (1 − β₃) g
+            p ← p (1 − lr · weight_decay) − lr (m̂ + α slow) / (√v̂ + eps)
+        """,
+        arguments={
+            "lr": LR,
+            "betas": "The decay rates of m, v and the slow momentum.",
+            "alpha": "The weight of the slow momentum.",
+            "t_alpha": "The steps over which α warms up linearly from 0.",
+            "t_beta3": "The steps over which β₃'s half-life warms up linearly from β₁'s.",
+            "eps": EPS,
+            "weight_decay": DECOUPLED_DECAY,
+        },
+        types={"t_alpha": int | None, "t_beta3": int | None},
+        paper="Pagliardini, Ablin and Grangier, 2024. The AdEMAMix Optimizer: Better, Faster, "
+        "Older. arXiv:2409.03137.",
+    ),
+)

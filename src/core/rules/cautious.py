@@ -7,6 +7,10 @@ from ..arrays import Array, Namespace
 from .hyperparameters import Hyper
 from .rule import Moments, Term, ones
 
+CAUTIOUS = (
+    "Whether only the elements whose update agrees with their gradient move. The update is then "
+    "divided by the share of those in its tensor."
+)
 #: The update is scaled up by at most the inverse of this.
 _LEAST_SHARE = 1e-3
 

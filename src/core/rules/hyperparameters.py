@@ -165,18 +165,25 @@ def split_hyperparameters(rule: RuleDeclaration, values: Mapping[str, Any]) -> H
     return split_plain_values(rule, validate_hyperparameters(rule, values))
 
 
-def hyper_view(
-    ops: Ops, rule: RuleDeclaration, static: StaticConfig, scalars: Mapping[str, Scalar]
-) -> Hyper:
-    """The `h` that a rule's functions take."""
+def plain_view(rule: RuleDeclaration, static: StaticConfig, scalars: Mapping[str, Scalar]) -> Hyper:
+    """The flags and scalars joined again, as attributes under the hyperparameters' names."""
     flags = dict(static.flags)
-    h = SimpleNamespace(**flags, step=scalars["step"])
+    h = SimpleNamespace(**flags)
     for name, default in rule.defaults.items():
         if isinstance(default, float):
             setattr(h, name, scalars[name])
         elif isinstance(default, tuple):
             keys = (f"{name}.{index}" for index in range(len(default)))
             setattr(h, name, tuple(None if key in flags else scalars[key] for key in keys))
+    return h
+
+
+def hyper_view(
+    ops: Ops, rule: RuleDeclaration, static: StaticConfig, scalars: Mapping[str, Scalar]
+) -> Hyper:
+    """The `h` that a rule's update takes: the hyperparameters, `step` and `offset`."""
+    h = plain_view(rule, static, scalars)
+    h.step = scalars["step"]
     offset = rule.offset(ops, h) if rule.offset else 0.0
     h.offset = ops.where(offset > 2.0**-90, ops.minimum(offset, 2.0**64), 2.0**-90)
     return h

@@ -1,7 +1,20 @@
 """The rule of `slimstep.LAMB`, and the trust ratio that LARS shares."""
 
 from ..arrays import Array, Namespace, Scalar
-from .adam import MOMENTS, decays, direction, moments, offset
+from ..errors import warn
+from .adam import (
+    BETAS,
+    EPS,
+    MOMENTS,
+    TORCH_MOMENTS,
+    decays,
+    direction,
+    least_bits,
+    moments,
+    offset,
+)
+from .description import LR, Description
+from .foreign import Entries, Foreign
 from .hyperparameters import Hyper
 from .rule import Moments, Rule, Term
 
@@ -31,6 +44,11 @@ def lamb(
     return param - h.lr * trust_ratio(xp, h) * update, new
 
 
+def _bitsandbytes_group(group: Entries) -> Entries:
+    warn("bitsandbytes' LAMB has no trust ratio, so steps will be of another size than its own")
+    return {}
+
+
 LAMB = Rule(
     "lamb",
     lamb,
@@ -39,4 +57,26 @@ LAMB = Rule(
     norms=trust_norms(lambda *operands: _direction(*operands)[0]),
     offset=offset,
     decays=decays,
+    least_bits=least_bits,
+    foreign=Foreign(
+        "LAMB", TORCH_MOMENTS, corrects_bias=True, bitsandbytes_group=_bitsandbytes_group
+    ),
+    doc=Description(
+        summary="Adam with each tensor's update scaled to the size of its weights.",
+        equations="""
+            m ← β₁ m + (1 − β₁) g
+            v ← β₂ v + (1 − β₂) g²
+            m̂ = m / (1 − β₁ᵗ),  v̂ = v / (1 − β₂ᵗ)
+            u = m̂ / (√v̂ + eps) + weight_decay · p
+            p ← p − lr · ‖p‖ / ‖u‖ · u
+        """,
+        arguments={
+            "lr": LR,
+            "betas": BETAS,
+            "eps": EPS,
+            "weight_decay": "The weight decay, which is part of the update u.",
+        },
+        paper="You et al., 2020. Large Batch Optimization for Deep Learning: Training BERT in 76 "
+        "Minutes. arXiv:1904.00962.",
+    ),
 )

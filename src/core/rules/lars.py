@@ -4,8 +4,11 @@ from ..arrays import Array, Namespace
 from ..checks import as_float
 from . import sgd
 from .adam import with_decay
+from .description import L2_PENALTY, LR, Description
+from .foreign import Foreign
 from .hyperparameters import Hyper
 from .lamb import trust_norms, trust_ratio
+from .precision import momentum_bits
 from .rule import Moments, Rule
 
 
@@ -32,4 +35,27 @@ LARS = Rule(
     defaults={**sgd.DEFAULTS, "lr": 1.0, "momentum": 0.9, "trust_coefficient": 1e-3},
     check=_check,
     norms=trust_norms(_decayed),
+    least_bits=momentum_bits,
+    foreign=Foreign(
+        "LARS", incompatible="its momentum lacks the trust ratio that slimstep's LARS keeps in it"
+    ),
+    doc=Description(
+        summary="SGD with each tensor's gradient scaled to the size of its weights.",
+        equations="""
+            u = g + weight_decay · p
+            m ← momentum · m + (1 − dampening) · trust_coefficient · ‖p‖ / ‖u‖ · u
+            p ← p − lr · m
+        """,
+        arguments={
+            "lr": LR,
+            "momentum": "The decay rate of m. At 0 there is no state.",
+            "dampening": "The share of each gradient that the momentum leaves out.",
+            "weight_decay": L2_PENALTY,
+            "nesterov": "Whether to use Nesterov momentum.",
+            "trust_coefficient": "The norm of a tensor's scaled gradient, relative to that of its"
+            " weights.",
+        },
+        paper="You, Gitman and Ginsburg, 2017. Large Batch Training of Convolutional Networks. "
+        "arXiv:1708.03888.",
+    ),
 )

@@ -7,7 +7,10 @@ from array_api_compat import device
 
 from ..arrays import Array, Namespace
 from ..quantization.formats import State
+from .description import DECOUPLED_DECAY, LR, Description
+from .foreign import Foreign
 from .hyperparameters import Hyper
+from .precision import NeedsBits
 from .rule import Moments, Rule
 
 _ADJUSTMENTS = (None, "original", "match_rms_adamw")
@@ -99,16 +102,65 @@ def _check(h: Hyper) -> None:
         raise ValueError(f"stacked must be None, True or False, got {h.stacked!r}")
 
 
+def _least_bits(h: Hyper) -> dict[str, NeedsBits]:
+    return {"m": NeedsBits(8, "orthogonalisation magnifies the rounding error")}
+
+
 MUON = Rule(
     "muon",
     muon,
     states={"m": State("average")},
     defaults={
-        "lr": 1e-3, "weight_decay": 0.1, "momentum": 0.95, "nesterov": True,
-        "ns_coefficients": (3.4445, -4.775, 2.0315), "eps": 1e-7, "ns_steps": 5,
-        "adjust_lr_fn": None, "ns_dtype": None, "stacked": None,
+        "lr": 1e-3,
+        "weight_decay": 0.1,
+        "momentum": 0.95,
+        "nesterov": True,
+        "ns_coefficients": (3.4445, -4.775, 2.0315),
+        "eps": 1e-7,
+        "ns_steps": 5,
+        "adjust_lr_fn": None,
+        "ns_dtype": None,
+        "stacked": None,
     },
     check=_check,
     matrix=(_direction, _orthogonalise),
     as_matrices=_as_matrices,
-)  # fmt: skip
+    least_bits=_least_bits,
+    foreign=Foreign(
+        "Muon",
+        {"m": "momentum_buffer"},
+        counts_steps=False,
+        in_torch=True,
+        torch_lacks={
+            "maximize": (False,),
+            "ns_dtype": (None, "bfloat16"),
+            "stacked": (None, False, True),
+        },
+    ),
+    doc=Description(
+        summary="Orthogonalised momentum for matrices, as `torch.optim.Muon`.",
+        equations="""
+            m ← momentum · m + (1 − momentum) g
+            p ← p (1 − lr · weight_decay) − lr · scale(shape) · NewtonSchulz(m)
+        """,
+        arguments={
+            "lr": LR,
+            "weight_decay": DECOUPLED_DECAY,
+            "momentum": "The decay rate of m.",
+            "nesterov": "Whether to use Nesterov momentum.",
+            "ns_coefficients": "Those of the Newton–Schulz polynomial.",
+            "eps": "The least norm that m is divided by before the iteration.",
+            "ns_steps": "The number of Newton–Schulz iterations.",
+            "adjust_lr_fn": 'The scale. None or "original" is √max(1, rows / columns), and '
+            '"match_rms_adamw" is 0.2 √max(rows, columns).',
+            "ns_dtype": 'The dtype of the iteration: "bfloat16" or "float32". None is bfloat16 on'
+            " a GPU whose array library has it, and otherwise float32, or float64 for"
+            " such weights.",
+            "stacked": "Whether a tensor of more dimensions is a stack of matrices, like experts,"
+            " and not one matrix with a row for each first index, like a convolution. "
+            "None: if it has three.",
+        },
+        types={"adjust_lr_fn": str | None, "ns_dtype": str | None, "stacked": bool | None},
+        paper="Jordan et al., 2024. Muon: An Optimizer for Hidden Layers in Neural Networks.",
+    ),
+)

@@ -5,7 +5,21 @@ import math
 from ..arrays import Array, Namespace
 from ..checks import as_float
 from ..quantization.formats import State
-from .adam import MOMENTS, decayed, decays, moments, normalised, offset
+from .adam import (
+    BETAS,
+    DECOUPLED,
+    EPS,
+    MOMENTS,
+    TORCH_MOMENTS,
+    decayed,
+    decays,
+    least_bits,
+    moments,
+    normalised,
+    offset,
+)
+from .description import LR, Description
+from .foreign import Foreign
 from .hyperparameters import Hyper
 from .rule import Moments, Rule
 
@@ -33,10 +47,36 @@ NADAM = Rule(
     nadam,
     states=MOMENTS | {"product": State("scalar", initial=1.0)},
     defaults={
-        "lr": 2e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0,
-        "momentum_decay": 4e-3, "decoupled_weight_decay": False,
+        "lr": 2e-3,
+        "betas": (0.9, 0.999),
+        "eps": 1e-8,
+        "weight_decay": 0.0,
+        "momentum_decay": 4e-3,
+        "decoupled_weight_decay": False,
     },
     check=_check,
     offset=offset,
     decays=decays,
-)  # fmt: skip
+    least_bits=least_bits,
+    foreign=Foreign(
+        "NAdam", TORCH_MOMENTS | {"product": "mu_product"}, corrects_bias=True, in_torch=True
+    ),
+    doc=Description(
+        summary="Adam with Nesterov momentum, as `torch.optim.NAdam`.",
+        equations="""
+            μₜ = β₁ (1 − 0.5 · 0.96^(t · momentum_decay)),  Πₜ = μ₁ μ₂ … μₜ
+            m ← β₁ m + (1 − β₁) g
+            v ← β₂ v + (1 − β₂) g²,  v̂ = v / (1 − β₂ᵗ)
+            p ← p − lr (g (1 − μₜ) / (1 − Πₜ) + m μₜ₊₁ / (1 − Πₜ₊₁)) / (√v̂ + eps)
+        """,
+        arguments={
+            "lr": LR,
+            "betas": BETAS,
+            "eps": EPS,
+            "weight_decay": "The weight decay.",
+            "momentum_decay": "How fast μ rises from β₁ / 2 to β₁.",
+            "decoupled_weight_decay": DECOUPLED,
+        },
+        paper="Dozat, 2016. Incorporating Nesterov Momentum into Adam.",
+    ),
+)

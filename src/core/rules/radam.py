@@ -1,7 +1,22 @@
 """The rule of `slimstep.RAdam`."""
 
 from ..arrays import Array, Namespace, Scalar
-from .adam import MOMENTS, debias, decayed, decays, direction, moments, safe_eps
+from .adam import (
+    BETAS,
+    DECOUPLED,
+    EPS,
+    MOMENTS,
+    TORCH_MOMENTS,
+    debias,
+    decayed,
+    decays,
+    direction,
+    least_bits,
+    moments,
+    safe_eps,
+)
+from .description import LR, Description
+from .foreign import Foreign
 from .hyperparameters import Hyper
 from .rule import Moments, Rule
 
@@ -34,9 +49,33 @@ RADAM = Rule(
     radam,
     states=MOMENTS,
     defaults={
-        "lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0,
+        "lr": 1e-3,
+        "betas": (0.9, 0.999),
+        "eps": 1e-8,
+        "weight_decay": 0.0,
         "decoupled_weight_decay": False,
     },
     offset=_offset,
     decays=decays,
-)  # fmt: skip
+    least_bits=least_bits,
+    foreign=Foreign("RAdam", TORCH_MOMENTS, corrects_bias=True, in_torch=True),
+    doc=Description(
+        summary="Adam that trusts v only as far as its variance allows, as `torch.optim.RAdam`.",
+        equations="""
+            m ← β₁ m + (1 − β₁) g,  m̂ = m / (1 − β₁ᵗ)
+            v ← β₂ v + (1 − β₂) g²
+            ρ∞ = 2 / (1 − β₂) − 1,  ρ = ρ∞ − 2 t β₂ᵗ / (1 − β₂ᵗ)
+            r = √((ρ − 4) (ρ − 2) ρ∞ / ((ρ∞ − 4) (ρ∞ − 2) ρ))
+            p ← p − lr · m̂ · r √(1 − β₂ᵗ) / (√v + eps)     (while ρ ≤ 5: p − lr · m̂)
+        """,
+        arguments={
+            "lr": LR,
+            "betas": BETAS,
+            "eps": EPS,
+            "weight_decay": "The weight decay.",
+            "decoupled_weight_decay": DECOUPLED,
+        },
+        paper="Liu et al., 2020. On the Variance of the Adaptive Learning Rate and Beyond. "
+        "arXiv:1908.03265.",
+    ),
+)

@@ -8,6 +8,8 @@ from typing import Any
 from ..arrays import Array, Namespace, Scalar
 from ..kernels.ops import Ops
 from ..quantization.formats import State, parse_states
+from .description import Description
+from .foreign import Foreign
 from .hyperparameters import (
     Hyper,
     Hyperparameters,
@@ -16,6 +18,7 @@ from .hyperparameters import (
     hyper_view,
     split_hyperparameters,
 )
+from .precision import LeastBits
 
 Moments = Mapping[str, Array]
 Update = Callable[[Namespace, Array, Array, Moments, Hyper], tuple[Array, Moments]]
@@ -55,6 +58,8 @@ class Rule:
     as `h.offset`. `decays(h)` maps states to the factors by which they decay in a step. With it,
     low-bit formats correct the long-run errors of slow averages, and of a running maximum ("vmax"
     for a state "v").
+
+    `least_bits`, `foreign` and `doc` serve the built-in rules, and may change in any release.
     """
 
     name: str
@@ -70,6 +75,9 @@ class Rule:
     as_matrices: Callable[[tuple[int, ...], Hyper], tuple[int, int] | None] | None = None
     factors: Mapping[str, tuple[Term, FactorUpdate]] = field(default_factory=dict)
     should_factor: Callable[[tuple[int, ...], Hyper], bool] | None = None
+    least_bits: LeastBits | None = None
+    foreign: Foreign = Foreign()  # noqa: RUF009
+    doc: Description | None = None
 
     def __post_init__(self) -> None:
         if taken := sorted(

@@ -8,7 +8,9 @@ of the latest one, so that float32 adds it up exactly while they are equal.
 from ..arrays import Array, Namespace, Scalar
 from ..checks import as_float, is_count
 from ..quantization.formats import State
-from .adam import normalised, offset
+from .adam import EPS, normalised, offset
+from .description import DECOUPLED_DECAY, LR, Description
+from .foreign import Entries, Foreign
 from .hyperparameters import Hyper
 from .rule import Moments, Rule
 
@@ -48,17 +50,66 @@ def _check(h: Hyper) -> None:
     as_float(h.weight_lr_power, "weight_lr_power", 0)
 
 
+def _import_entries(state: Entries, group: Entries) -> Entries:
+    """The `schedulefree` package keeps its counts in the group."""
+    peak = max(float(group["lr_max"]), 0.0) ** float(group["weight_lr_power"])
+    latest = max(group["k"], 1) ** float(group["r"]) * peak
+    count = float(group["weight_sum"]) / latest if latest else 0.0
+    return {"step": group["k"], "peak": peak, "count": count}
+
+
+def _import_values(xp: Namespace, values: dict[str, Array], h: Hyper) -> None:
+    if not h.train_mode:  # The weights were the average x, and z − y = β₁ (z − x).
+        values["lead"] = values["lead"] * h.betas[0]
+
+
 SCHEDULE_FREE_ADAMW = Rule(
     "schedule_free_adamw",
     schedule_free_adamw,
     states={
-        "v": State("magnitude"), "lead": State("average", min_bits=16), "peak": State("scalar"),
+        "v": State("magnitude"),
+        "lead": State("average", min_bits=16),
+        "peak": State("scalar"),
         "count": State("scalar"),
     },
     defaults={
-        "lr": 2.5e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0, "warmup_steps": 0,
-        "r": 0.0, "weight_lr_power": 2.0,
+        "lr": 2.5e-3,
+        "betas": (0.9, 0.999),
+        "eps": 1e-8,
+        "weight_decay": 0.0,
+        "warmup_steps": 0,
+        "r": 0.0,
+        "weight_lr_power": 2.0,
     },
     check=_check,
     offset=offset,
-)  # fmt: skip
+    foreign=Foreign(
+        "ScheduleFreeAdamW",
+        {"v": "exp_avg_sq", "lead": "z", "peak": "peak", "count": "count"},
+        includes_weights=("lead",),
+        decoupled_decay=True,
+        import_entries=_import_entries,
+        import_values=_import_values,
+        torch_positional=("foreach",),
+    ),
+    doc=Description(
+        summary="AdamW that averages its iterates and needs no schedule, as "
+        "`schedulefree.AdamWScheduleFree`.",
+        equations="""
+            v ← β₂ v + (1 − β₂) g²,  v̂ = v / (1 − β₂ᵗ)
+            z ← z − lr (g / (√v̂ + eps) + weight_decay · p)
+            x ← the mean of all z, weighted by tʳ · (the largest lr so far)^weight_lr_power
+            p ← β₁ x + (1 − β₁) z     (whatever lr is; between eval() and train(), p = x)
+        """,
+        arguments={
+            "lr": LR,
+            "betas": "The weight of the average in p, and the decay rate of v.",
+            "eps": EPS,
+            "weight_decay": DECOUPLED_DECAY,
+            "warmup_steps": "The steps over which the learning rate rises linearly.",
+            "r": "The power of the step count in the average's weights.",
+            "weight_lr_power": "The power of the learning rate in them.",
+        },
+        paper="Defazio et al., 2024. The Road Less Scheduled. arXiv:2405.15682.",
+    ),
+)

@@ -3,7 +3,10 @@
 from ..arrays import Array, Namespace
 from ..quantization.formats import State
 from .adam import with_decay
+from .description import L2_PENALTY, LR, Description
+from .foreign import Entries, Foreign
 from .hyperparameters import Hyper
+from .precision import momentum_bits
 from .rule import Moments, Rule
 
 
@@ -32,5 +35,41 @@ def check(h: Hyper) -> None:
         raise ValueError("nesterov needs momentum above 0 and dampening of 0")
 
 
+def _bitsandbytes_group(group: Entries) -> Entries:
+    """Its kernels ignore dampening and nesterov."""
+    return {"momentum": float(group["betas"][0]), "dampening": 0.0, "nesterov": False}
+
+
 DEFAULTS = {"lr": 1e-3, "momentum": 0.0, "dampening": 0.0, "weight_decay": 0.0, "nesterov": False}
-SGD = Rule("sgd", sgd, states=states, defaults=DEFAULTS, check=check)
+SGD = Rule(
+    "sgd",
+    sgd,
+    states=states,
+    defaults=DEFAULTS,
+    check=check,
+    least_bits=momentum_bits,
+    foreign=Foreign(
+        "SGD",
+        {"m": "momentum_buffer"},
+        counts_steps=False,
+        in_torch=True,
+        bitsandbytes_group=_bitsandbytes_group,
+    ),
+    doc=Description(
+        summary="Gradient descent with optional momentum, as `torch.optim.SGD`.",
+        equations="""
+            g ← g + weight_decay · p
+            m ← momentum · m + (1 − dampening) g     (m = g at the first step)
+            p ← p − lr · m                           (Nesterov: g + momentum · m in place of m)
+        """,
+        arguments={
+            "lr": LR,
+            "momentum": "The decay rate of m. At 0 there is no state.",
+            "dampening": "The share of each gradient that the momentum leaves out.",
+            "weight_decay": L2_PENALTY,
+            "nesterov": "Whether to use Nesterov momentum.",
+        },
+        paper="Sutskever, Martens, Dahl and Hinton, 2013. On the Importance of Initialization and "
+        "Momentum in Deep Learning.",
+    ),
+)

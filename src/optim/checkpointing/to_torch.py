@@ -1,6 +1,7 @@
 """State in the form that torch's own optimizers load."""
 
 from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,23 +12,12 @@ from ...core.rules.hyperparameters import export_hyperparameters, split_plain_va
 from ...core.rules.rule import Rule, static_for
 from ...core.state.convert import decode_state
 from ...core.state.param_state import ParamState
-from ..distributed.sharding import dtensors, factor_like, is_dtensor, join_shards
-from ..importers.migrate import TORCH_NAMES
+from ..distributed.sharding import dtensors, factor_like, is_dtensor, join_shards, to_local
 from ..parameters import Group, list_parameters
 from .groups import METADATA_KEYS, RuleOf
 
 #: Makes a state dict, with a function that exports one parameter's state.
 StateDictWith = Callable[[Callable[[ParamState, Any], dict[str, Any]]], dict[str, Any]]
-
-#: The options that torch's optimizer lacks, with the values that describe what it does.
-_LACKING: dict[str, dict[str, tuple[Any, ...]]] = {
-    "adamw": {"cautious": (False,)},
-    "muon": {"maximize": (False,), "ns_dtype": (None, "bfloat16"), "stacked": (None, False, True)},
-    "adafactor": {
-        "momentum": (0.0,), "scale_parameter": (True,), "relative_step": (True,),
-        "warmup_init": (False,), "min_dim_size_to_factor": (0,),
-    },
-}  # fmt: skip
 
 
 def _shared_rule(rule_of: RuleOf, groups: Sequence[Group]) -> Rule:
@@ -35,19 +25,19 @@ def _shared_rule(rule_of: RuleOf, groups: Sequence[Group]) -> Rule:
     rule, *others = dict.fromkeys(map(rule_of, groups))
     if others:
         raise TypeError(f"no optimizer of torch's has both {rule.name} and {others[0].name}")
-    if rule.name not in TORCH_NAMES:
+    if not rule.foreign.in_torch:
         raise TypeError(f"torch has no optimizer with the rule {rule.name}")
     return rule
 
 
 def _check_options(rule: Rule, h: Mapping[str, Any]) -> None:
-    for name, allowed in _LACKING.get(rule.name, {}).items():
+    for name, allowed in rule.foreign.torch_lacks.items():
         if h.get(name, allowed[0]) not in allowed:
             raise TypeError(f"torch's {rule.name} has no {name}={h[name]!r}")
 
 
-def _export_product(x: torch.Tensor, param: Any) -> torch.Tensor:
-    """NAdam's product, which is at most 1. A process whose shard is empty has none of its own."""
+def _export_scalar(x: torch.Tensor, param: Any) -> torch.Tensor:
+    """A scalar state of at most 1, like NAdam's product. An empty shard has none of its own."""
     product = x.reshape(-1)[0] if x.numel() else x.new_ones(())
     if is_dtensor(param):
         least = [dtensors().Partial("min")] * param.device_mesh.ndim
@@ -55,25 +45,26 @@ def _export_product(x: torch.Tensor, param: Any) -> torch.Tensor:
     return product.to("cpu", copy=True)
 
 
-def _export_state(rule: Rule, h: Mapping[str, Any], ours: ParamState, param: Any) -> dict[str, Any]:
-    """One parameter's state, decoded, with what its group's options call for."""
-    values, step = decode_state(ours), int(ours["step"])
-    if rule.name == "sgd" and not (step and "m" in values):
-        return ours.extras  # torch takes a buffer as the sign that the first step is past.
+def _export_state(
+    rule: Rule, h: Mapping[str, Any], values: dict[str, Any], step: int, param: Any
+) -> dict[str, Any]:
+    """One parameter's decoded state under torch's keys, with what its group's options call for."""
+    foreign = rule.foreign
+    if not (foreign.counts_steps or (step and values)):
+        return {}  # torch takes a buffer as the sign that the first step is past.
     static = static_for(rule, split_plain_values(rule, h).static, tuple(param.shape))
-    states, names = parse_states(static.states), TORCH_NAMES[rule.name]
-    if rule.name == "adamax":
-        values["v"].sqrt_()
-    elif rule.name == "adagrad":
-        values["sum"].add_(h["initial_accumulator_value"])
-    elif "mean" in values:
-        values["v"].addcmul_(values["mean"], values["mean"])
-    state = {} if rule.name in ("sgd", "muon") else {"step": torch.tensor(float(step))}
-    for name in (name for name in states if name != "total"):
-        if name not in values:  # An option has been turned on since the last step.
+    states, names = parse_states(static.states), foreign.states
+    if foreign.export_values:
+        foreign.export_values(torch, values, SimpleNamespace(**h, step=step))
+    state = {"step": torch.tensor(float(step))} if foreign.counts_steps else {}
+    for name in states:
+        if name not in names:
+            if not states[name].is_factored:  # torch computes such a one from the other factors.
+                raise TypeError(f"torch's {foreign.name} has no place for the state {name!r}")
+        elif name not in values:  # An option has been turned on since the last step.
             state[names[name]] = torch.zeros_like(param)
         elif states[name].kind == "scalar":
-            state[names[name]] = _export_product(values[name], param)
+            state[names[name]] = _export_scalar(values[name], param)
         elif states[name].is_factored:
             like = factor_like(param, states[name].per)
             state[names[name]] = join_shards(values[name], like, like.shape)
@@ -82,7 +73,7 @@ def _export_state(rule: Rule, h: Mapping[str, Any], ours: ParamState, param: Any
             if not param.is_contiguous():  # torch's fused kernels take the weight's strides for it.
                 x = torch.empty_like(param, dtype=x.dtype).copy_(x)
             state[names[name]] = x
-    return state | ours.extras
+    return state
 
 
 def export(
@@ -95,19 +86,24 @@ def export(
         _check_options(rule, h)
     names, params, numbers = list_parameters(groups)
     for name, param in zip(names, params):
-        if rule.name == "muon" and param.ndim != 2:
-            raise TypeError(f"torch's muon has no place for {name!r}, which is not a matrix")
+        if rule.matrix and param.ndim != 2:
+            raise TypeError(f"torch's {rule.name} has no place for {name!r}, which is not a matrix")
     h_of = {param: plain[number] for param, number in zip(params, numbers)}
-    state = state_dict_with(lambda ours, param: _export_state(rule, h_of[param], ours, param))
-    if rule.name == "adagrad":  # torch makes all of its state at the start.
+
+    def export_state(ours: ParamState, param: Any) -> dict[str, Any]:
+        values, step = decode_state(ours), int(ours["step"])
+        return _export_state(rule, h_of[param], values, step, param) | ours.extras
+
+    state = state_dict_with(export_state)
+    if rule.foreign.torch_starts_with_state:
         keys = [key for group in state["param_groups"] for key in group["params"]]
         for key, param in zip(keys, params):
-            if "sum" not in (entries := state["state"].setdefault(key, {})):
-                initial = torch.full_like(param, h_of[param]["initial_accumulator_value"])
-                entries.update(step=torch.tensor(0.0), sum=initial)
+            if "step" not in (entries := state["state"].setdefault(key, {})):
+                zeros = {name: torch.zeros_like(to_local(param)) for name in rule.foreign.states}
+                entries.update(_export_state(rule, h_of[param], zeros, 0, param))
     for group in state["param_groups"]:
-        for name in (*METADATA_KEYS, *STATE_OPTIONS, *_LACKING.get(rule.name, ())):
+        for name in (*METADATA_KEYS, *STATE_OPTIONS, *rule.foreign.torch_lacks):
             group.pop(name, None)
-        if rule.name in ("adam", "adamw"):
-            group["decoupled_weight_decay"] = rule.name == "adamw"
+        if rule.foreign.decoupled_decay is not None:
+            group["decoupled_weight_decay"] = rule.foreign.decoupled_decay
     return state

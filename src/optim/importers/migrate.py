@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from ...core.arrays import dtype_name, pieces, read_run
 from ...core.errors import CheckpointError
-from ...core.quantization.formats import RESIDUAL, State
-from ...core.rules.hyperparameters import export_hyperparameters
+from ...core.quantization.formats import RESIDUAL, State, parse_states
+from ...core.rules.foreign import Entries
+from ...core.rules.hyperparameters import Hyper, export_hyperparameters, split_hyperparameters
 from ...core.rules.rule import Rule
 from ...core.runtime.device import Device
 from ...core.state.convert import PIECE, encode_arrays
@@ -20,76 +22,44 @@ from .readers import Reader, read_bitsandbytes, read_flashoptim, read_flashoptim
 
 Values = dict[str, torch.Tensor]
 
-_MOMENTS = {"m": "exp_avg", "v": "exp_avg_sq"}
-#: The names that torch has for each rule's states. torchao and FlashOptim have the same.
-TORCH_NAMES = {
-    "adam": _MOMENTS | {"vmax": "max_exp_avg_sq"},
-    "adamw": _MOMENTS | {"vmax": "max_exp_avg_sq"},
-    "nadam": _MOMENTS | {"product": "mu_product"},
-    "radam": _MOMENTS,
-    "adamax": {"m": "exp_avg", "v": "exp_inf"},
-    "sgd": {"m": "momentum_buffer"},
-    "muon": {"m": "momentum_buffer"},
-    "rmsprop": {"v": "square_avg", "mean": "grad_avg", "m": "momentum_buffer"},
-    "adagrad": {"sum": "sum"},
-    "adadelta": {"v": "square_avg", "u": "acc_delta"},
-    "adafactor": {"v": "variance", "row": "row_var", "column": "col_var"},
-}
-_NAMES = TORCH_NAMES | {
-    "lion": {"m": "exp_avg"},
-    "lamb": _MOMENTS,
-    "schedule_free_adamw": {"v": "exp_avg_sq", "lead": "z"},
-}
-#: These states depend on an option, so the checkpoint may lack them.
-_OPTIONAL = {"vmax", "mean", ("sgd", "m"), ("rmsprop", "m"), ("adafactor", "m")}
 
-
-def _in_torchs_terms(rule: Rule, entries: Mapping[str, Any], group: Mapping[str, Any]) -> Any:
+def _in_torchs_terms(rule: Rule, entries: Mapping[str, Any], group: Mapping[str, Any]) -> Entries:
     """The entries with a step, and with the names, nesting and shapes that torch has."""
-    state = {**entries, **entries.get(BITSANDBYTES_NESTED, {})}
+    foreign, state = rule.foreign, {**entries, **entries.get(BITSANDBYTES_NESTED, {})}
     state = {key: value for key, value in state.items() if value is not None}
-    if rule.name == "adafactor":  # From transformers.
-        if "exp_avg_sq" in state:
-            state["variance"] = state["exp_avg_sq"]
-        if "exp_avg_sq_row" in state:
-            state["row_var"] = state["exp_avg_sq_row"].unsqueeze(-1)
-            state["col_var"] = state["exp_avg_sq_col"].unsqueeze(-2)
-    if rule.name == "schedule_free_adamw":
-        state["step"] = group["k"]
-    if rule.name in ("sgd", "muon", "lion"):  # Only the first step differs from the others.
-        state.setdefault("step", int(bool(state_keys(state) & set(_NAMES[rule.name].values()))))
+    if foreign.import_entries:
+        state |= foreign.import_entries(state, dict(group))
+    if not foreign.counts_steps:
+        state.setdefault("step", int(not state_keys(state).isdisjoint(foreign.states.values())))
     return state
+
+
+def _optional_states(rule: Rule, states: Mapping[str, State]) -> set[str]:
+    """Those that only an option turns on, so that a checkpoint may lack them."""
+    usual = split_hyperparameters(rule, {}).static
+    return set(states).difference(
+        *(parse_states(it.states) for it in (usual, usual.unfactored) if it)
+    )
 
 
 def _readers(
     rule: Rule, state: Mapping[str, Any], param: Any, states: Mapping[str, State]
 ) -> dict[str, Reader]:
-    """A reader for each of the elementwise `states` that the checkpoint has."""
+    """A reader for each of the `states` that the checkpoint has, but for scalars."""
+    readers = {}
     if "state1" in state:
-        second = {"v": read_bitsandbytes(state, 2, param)} if "state2" in state else {}
-        if rule.name == "ademamix":
-            m, slow = (read_bitsandbytes(state, 1, param, half) for half in (0, 1))
-            return {"m": m, "slow": slow} | second
-        first = {"rmsprop": "v", "adagrad": "sum"}.get(rule.name, "m")
-        return {first: read_bitsandbytes(state, 1, param)} | second
-    names, readers = {"m": "exp_avg"} | _NAMES[rule.name], {}
+        stacked = rule.foreign.bitsandbytes_state1
+        for index, name in enumerate(stacked):
+            readers[name] = read_bitsandbytes(state, 1, param, index if len(stacked) > 1 else None)
+        return readers | ({"v": read_bitsandbytes(state, 2, param)} if "state2" in state else {})
+    optional = _optional_states(rule, states)
     for name in (name for name, it in states.items() if it.kind != "scalar"):
-        key = names[name]
+        key = rule.foreign.states[name]
         if f"{key}::quantized" in state:
             readers[name] = read_flashoptim(state, key, param)
-        elif key in state or not _OPTIONAL & {name, (rule.name, name)}:
+        elif key in state or name not in optional:
             readers[name] = read_tensor(state[key], param)
     return readers
-
-
-def _scalars(rule: Rule, state: Mapping[str, Any], group: Mapping[str, Any]) -> dict[str, float]:
-    if rule.name == "nadam":
-        return {"product": float(state["mu_product"])}
-    if rule.name == "schedule_free_adamw":
-        peak = max(float(group["lr_max"]), 0.0) ** float(group["weight_lr_power"])
-        latest = max(group["k"], 1) ** float(group["r"]) * peak
-        return {"peak": peak, "count": float(group["weight_sum"]) / latest if latest else 0.0}
-    return {}
 
 
 def _least_v(beta: float, beta2: float, step: int) -> float:
@@ -103,32 +73,19 @@ def _least_v(beta: float, beta2: float, step: int) -> float:
     return (1 - beta2) / ((1 - beta) ** 2 * terms)
 
 
-def _convert(rule: Rule, values: Values, h: Mapping[str, Any], step: int) -> Values:
-    """The values as this rule's states mean them.
+def _raise_zero_v(rule: Rule, values: Values, states: Mapping[str, State], h: Hyper) -> None:
+    """Where v is zero beside a non-zero average, raise it to the least that the average allows.
 
-    Another library can round v to zero beside a non-zero average, and the next step would then be
-    huge. There v becomes the least that the average allows.
+    Another library's rounding can leave such a v, and the next step would then be huge.
     """
-    if rule.name == "adamax":
-        values["v"] = torch.where(values["v"] == 0, values["m"], values["v"]).square()
-    elif rule.name == "rmsprop" and "mean" in values:
-        variance = values["v"] - values["mean"].square()
-        least = values["mean"].square() * max(min(h["alpha"], 1.0) ** step, 2.0**-24)
-        values["v"] = torch.where(variance > 0, variance, least)
-    elif rule.name == "adagrad":
-        initial = h["initial_accumulator_value"]
-        if bool((values["sum"] < initial * (1 - 2.0**-7)).any()):  # Beyond bfloat16's rounding.
-            raise ValueError(f"its sum is below its group's initial_accumulator_value, {initial}")
-        values["sum"] = (values["sum"] - initial).clamp_(min=0)
-    elif "betas" in h and {"m", "v"} <= values.keys():
-        least = values["m"].square() * _least_v(h["betas"][0], h["betas"][1], step)
-        if "slow" in values:
-            slow = values["slow"].square() * _least_v(h["betas"][2], h["betas"][1], step)
-            least = torch.maximum(least, slow)
-        values["v"] = torch.where(values["v"] == 0, least, values["v"])
-        vmax = values.get("vmax", values["v"])
-        values["vmax"] = torch.where(vmax == 0, values["v"], vmax)
-    return values
+    averages = [name for name in values if name in states and states[name].relative_to]
+    if not (averages and rule.decays):
+        return
+    decays = rule.decays(h)
+    bounds = [values[it].square() * _least_v(decays[it], decays["v"], h.step) for it in averages]
+    values["v"] = torch.where(values["v"] == 0, torch.stack(bounds).amax(0), values["v"])
+    vmax = values.get("vmax", values["v"])
+    values["vmax"] = torch.where(vmax == 0, values["v"], vmax)
 
 
 def _check_values(values: Values, states: Mapping[str, State]) -> Values:
@@ -139,10 +96,15 @@ def _check_values(values: Values, states: Mapping[str, State]) -> Values:
     return values
 
 
-def _factors(state: Mapping[str, Any], param: Any, states: Mapping[str, State]) -> Values:
-    """Adafactor's. The mean of a matrix's rows needs them all, and they are small."""
-    whole = {name: to_full(state[TORCH_NAMES["adafactor"][name]]) for name in ("row", "column")}
-    whole["total"] = whole["row"].cpu().double().nan_to_num().mean(-2, keepdim=True).nan_to_num()
+def _factors(
+    rule: Rule, state: Mapping[str, Any], param: Any, states: Mapping[str, State]
+) -> Values:
+    """The factored states. One that the checkpoint has no key for is the mean of the rows' state."""
+    keys = rule.foreign.states
+    whole = {name: to_full(state[keys[name]]) for name in states if name in keys}
+    for name in states.keys() - whole.keys():
+        rows = next(whole[it] for it in whole if states[it].per == "row")
+        whole[name] = rows.cpu().double().nan_to_num().mean(-2, keepdim=True).nan_to_num()
     factors = {}
     for name, x in whole.items():
         like = factor_like(param, states[name].per)
@@ -175,8 +137,14 @@ def _import(
 ) -> tuple[int, dict[str, Any]]:
     if not (math.isfinite(step := float(state["step"])) and 0 <= step < 2**63):
         raise ValueError(f"its step is {step}")
-    encoding, h = layout.encoding, export_hyperparameters(rule, group)
-    readers, scalars = _readers(rule, state, param, encoding.states), _scalars(rule, state, group)
+    encoding, foreign = layout.encoding, rule.foreign
+    h = SimpleNamespace(**{**group, **export_hyperparameters(rule, group), "step": int(step)})
+    readers = _readers(rule, state, param, encoding.states)
+    scalars = {
+        name: float(state[foreign.states[name]])
+        for name, it in encoding.states.items()
+        if it.kind == "scalar"
+    }
     weights = to_local(param).detach()
 
     def source(start: int, stop: int) -> Values:
@@ -185,16 +153,18 @@ def _import(
             values[name] = torch.tensor(x, dtype=getattr(torch, encoding.dtype)).expand(
                 stop - start
             )
-        values = _convert(rule, _check_values(values, encoding.states), h, int(step))
-        if "lead" in values:  # It is z so far. The weights are y, or their average x.
-            lead = values["lead"].to(weights.device) - read_run(torch, weights, start, stop)
-            values["lead"] = lead if group["train_mode"] else lead * h["betas"][0]
+        _check_values(values, encoding.states)
+        for name in foreign.includes_weights:
+            values[name] = values[name].to(weights.device) - read_run(torch, weights, start, stop)
+        if foreign.import_values:
+            foreign.import_values(torch, values, h)
+        _raise_zero_v(rule, values, encoding.states, h)
         if layout.format != "fp64":
             values = {name: x.float() for name, x in values.items()}
         return _check_values(values, encoding.states)
 
     arrays = encode_arrays(device, layout, source)
-    for name, x in _factors(state, param, encoding.factors).items() if encoding.factors else ():
+    for name, x in _factors(rule, state, param, encoding.factors).items():
         arrays[name].copy_(x.to(arrays[name].dtype))
     if RESIDUAL in arrays and "error_bits" in state:
         if dtype_name(state["error_bits"]) not in (dtype_name(weights), "int8", "int16"):
@@ -218,8 +188,8 @@ def import_foreign_state(
     Entries that are no optimizer's are left out: see `is_foreign_key`.
     """
     subject, keys = f"the state of {name!r}", set(filter(is_foreign_key, state_keys(entries)))
-    # FlashOptim's SGD without momentum has only these.
-    if not (rule.name == "sgd" and keys == {"error_bits"}):
+    # With no momentum and no step to count, FlashOptim's state has only these.
+    if rule.foreign.counts_steps or keys != {"error_bits"}:
         check_state_origin(rule, state_keys(entries), subject)
     try:
         state = _in_torchs_terms(rule, entries, group)

@@ -1,18 +1,18 @@
 """Tells which optimizer of another library wrote a checkpoint, and translates its groups.
 
 No library names its optimizer in a state dict, so the keys of groups and states are the evidence.
-Optimizers go by their class names, which `rule_name` turns into slimstep's rules.
+The tables here tell apart optimizers that could be confused, slimstep's or not, by their class
+names. A rule that they do not list is recognised by the keys in its `foreign.states`.
 """
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ...core.checks import as_float, as_items
-from ...core.errors import CheckpointError, warn
-from ...core.rules import ADAFACTOR, RULES
+from ...core.errors import CheckpointError
+from ...core.rules import RULES
 from ...core.rules.rule import Rule
 from ..group_rules import is_other_update
-from ..options import translate_adafactor
 
 BITSANDBYTES_NESTED = "__bnb_optimizer_quant_state__"
 
@@ -72,22 +72,12 @@ _BY_PLAIN_GROUP = {
 }
 #: Every key of another library's state that slimstep reads, or that means nothing to it.
 _STATE_KEYS = {key for keys in _BY_STATE for key in keys.split()} | {
-    "step", "max_exp_avg_sq", "grad_avg", "col_var", "exp_avg_sq_col", "error_bits", "gnorm_vec",
+    *(key for rule in RULES.values() for key in rule.foreign.states.values()),
+    "step", "exp_avg_sq_col", "error_bits", "gnorm_vec",
     *(f"{key}{number}" for key in ("qmap", "absmax", "max", "new_max") for number in (1, 2)),
     BITSANDBYTES_NESTED,
 }  # fmt: skip
-#: What the update of torch's Adafactor has in place of these options.
-_TORCH_ADAFACTOR = {
-    name: ADAFACTOR.defaults[name]
-    for name in (
-        "momentum", "scale_parameter", "relative_step", "warmup_init", "min_dim_size_to_factor"
-    )
-}  # fmt: skip
-
-
-def rule_name(optimizer: str) -> str:
-    """The name that slimstep has, or would have, for the rule of this class."""
-    return "schedule_free_adamw" if optimizer == "ScheduleFreeAdamW" else optimizer.lower()
+_LISTED = {name for names in _BY_STATE.values() for name in names}
 
 
 def _stem(key: object) -> str:
@@ -116,19 +106,31 @@ def _matches(table: Mapping[str, tuple[str, ...]], keys: Collection[str]) -> lis
 
 
 def _expect(rule: Rule, optimizers: Sequence[str], subject: str) -> None:
-    if optimizers and rule.name not in map(rule_name, optimizers):
+    if optimizers and rule.foreign.name not in optimizers:
         raise CheckpointError(
             f"{subject} is of {' or '.join(optimizers)}; expected the rule {rule.name!r}"
         )
 
 
+def _state_origin(rule: Rule, keys: Collection[str]) -> tuple[str, ...]:
+    """The optimizers that write a state with these keys."""
+    own = set(rule.foreign.states.values())
+    if (
+        rule.foreign.name not in _LISTED
+        and own
+        and own == {*filter(is_foreign_key, keys)} - {"step"}
+    ):
+        return (rule.foreign.name,)
+    return next(iter(_matches(_BY_STATE, keys)), ())
+
+
 def check_state_origin(rule: Rule, keys: Collection[str], subject: str) -> None:
     """Raise unless an optimizer of this rule writes a state with these keys."""
-    if not (found := _matches(_BY_STATE, keys)):
+    if not (found := _state_origin(rule, keys)):
         raise CheckpointError(
             f"{subject} has {sorted(keys)}; expected the state of the rule {rule.name!r}"
         )
-    _expect(rule, found[0], subject)
+    _expect(rule, found, subject)
 
 
 def _betas(group: Mapping[str, Any]) -> tuple[float, ...]:
@@ -164,33 +166,11 @@ def _group_origin(group: Mapping[str, Any], keys: Collection[str]) -> tuple[str,
 
 
 def _from_bitsandbytes(rule: Rule, group: Mapping[str, Any]) -> dict[str, Any]:
-    """Its kernels ignore SGD's dampening and nesterov, and RMSprop's momentum."""
-    if rule.name == "lamb":
-        warn("bitsandbytes' LAMB has no trust ratio, so steps will be of another size than its own")
-    first = _betas(group)[0]
-    meanings: dict[str, dict[str, Any]] = {
-        "sgd": {"momentum": first, "dampening": 0.0, "nesterov": False},
-        "rmsprop": {"alpha": first, "momentum": 0.0, "centered": False},
-        "adagrad": {"lr_decay": 0.0, "initial_accumulator_value": 0.0},
-        "ademamix": {name: group.get(name) or None for name in ("t_alpha", "t_beta3")},
-        # It decouples weight decay in its Adam too, and does not say so.
-        "adam": {"decoupled_weight_decay": True},
-    }
+    """Its groups have the same hyperparameters for every rule, with other meanings."""
     unused = {"betas", "eps", "alpha", "t_alpha", "t_beta3"} - rule.defaults.keys()
-    return {k: v for k, v in group.items() if k not in unused} | meanings.get(rule.name, {})
-
-
-def _from_adafactor(group: Mapping[str, Any]) -> dict[str, Any]:
-    if "decay_rate" not in group:
-        return {**group, **_TORCH_ADAFACTOR}
-    if group.get("weight_decay") and (group.get("scale_parameter") or group.get("relative_step")):
-        raise CheckpointError(
-            "transformers' Adafactor multiplies weight_decay by its relative step size, and slimstep's "
-            "by lr; set the checkpoint's weight_decay to 0 to load it, and then choose a new one"
-        )
-    # A relative step ignores lr, which is a ceiling here.
-    lr = {"lr": None} if group.get("relative_step") else {}
-    return _TORCH_ADAFACTOR | translate_adafactor({**group, **lr})
+    convert = rule.foreign.bitsandbytes_group
+    meant = convert({**group, "betas": _betas(group)}) if convert else {}
+    return {key: value for key, value in group.items() if key not in unused} | meant
 
 
 def _is_bitsandbytes(group: Mapping[str, Any], keys: Collection[str], rule: Rule) -> bool:
@@ -208,16 +188,16 @@ def translate_group(
     Raises unless it is the group of an optimizer that has this rule.
     """
     keys = {key for state in states for key in state_keys(state)}
-    by_state = next(iter(_matches(_BY_STATE, keys)), ())
+    foreign, by_state = rule.foreign, _state_origin(rule, keys)
     try:
         by_group = _group_origin(group, keys)
     except (TypeError, ValueError) as error:
         raise CheckpointError(f"the checkpoint has a bad hyperparameter: {error}") from None
     both = [name for name in by_group if name in by_state]
-    if rule.name == "lars" and "LARS" in by_group:
+    if foreign.incompatible and foreign.name in by_group:
         raise CheckpointError(
-            f"the checkpoint is of another library's {' or '.join(by_group)}, whose momentum lacks "
-            "the trust ratio that slimstep's LARS keeps in it; start with new state"
+            f"the checkpoint is of another library's {' or '.join(by_group)}: "
+            f"{foreign.incompatible}. Start with new state"
         )
     for optimizers in (both, by_group, by_state):
         _expect(rule, optimizers, "the checkpoint")
@@ -232,8 +212,8 @@ def translate_group(
         raise CheckpointError(
             f"the checkpoint has {other[0]!r}, which does not describe the rule {rule.name!r}"
         )
-    if rule is ADAFACTOR:
-        return _from_adafactor(group)
-    if rule.name in RULES and _is_bitsandbytes(group, keys, rule):
+    if foreign.import_group:
+        return foreign.import_group(dict(group))
+    if foreign.name and _is_bitsandbytes(group, keys, rule):
         return _from_bitsandbytes(rule, group)
     return {key: value for key, value in group.items() if key != "quantize"}
