@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ..arrays import Array, Scalar
 from ..kernels.kernel import Buffer, Kernel
-from ..kernels.norms import compute_dtype
+from ..kernels.norms import NORM_TOTALS, compute_dtype, norm_totals, rescaled
 from ..kernels.ops import Ops
 from ..quantization.codecs import Companded
 from ..quantization.rounding import TICKS, Dither, largest, round_to_16_bits
@@ -108,9 +108,12 @@ def add_kernel(store: GradientEncoding, dtype: str, is_first: bool) -> Kernel:
 
     def function(ops: Ops, inputs: Values, scalars: Mapping[str, Scalar]) -> Values:
         total = ops.convert(inputs["addend"], store.dtype) * scalars["weight"]
-        total = total if is_first else total + store.decode(ops, inputs)
-        tick = (scalars["steps"] * _TICKS_PER_STEP + scalars["micro_batch"]) % TICKS
-        return store.encode(ops, total, tick)
+        if not is_first:
+            total = total + rescaled(ops, store.decode(ops, inputs), scalars["factor"])
+        total = ops.where(ops.valid, total, 0.0)
+        tick = (scalars["steps"] * _TICKS_PER_STEP + scalars["writes"]) % TICKS
+        totals = norm_totals(ops, total, store.dtype, ops.all_finite(total))
+        return store.encode(ops, total, tick) | totals
 
     buffers = {
         name: dataclasses.replace(buffer, access="write" if is_first else "update")
@@ -118,7 +121,7 @@ def add_kernel(store: GradientEncoding, dtype: str, is_first: bool) -> Kernel:
     }
     buffers["addend"] = Buffer(dtype, access="read", role="gradient")
     name = f"{'starting' if is_first else 'adding to'} {store.format} sums with {dtype}"
-    return Kernel(name, function, buffers, BLOCK, flush=store.format in ("int8", "bf16"))
+    return Kernel(name, function, buffers, BLOCK, NORM_TOTALS, flush=store.format in ("int8", "bf16"))
 
 
 @functools.cache

@@ -1,15 +1,17 @@
 """The gradient store: each parameter's sum of gradients, on its device or offloaded."""
 
+import functools
 import math
 import os
-from collections.abc import Hashable, Iterable
-from typing import Literal, NamedTuple, TypeAlias, get_args
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from ..arrays import Array, Scalar, dtype_name
 from ..kernels.kernel import Totals
-from ..kernels.norms import compute_dtype, norm_kernel
-from ..quantization.rounding import noise_key
-from ..runtime.batches import batch_totals, run_one
+from ..kernels.norms import NORM_TOTALS, compute_dtype, norm_from
+from ..kernels.ops import SCALARS, is_number
+from ..quantization.rounding import FLOAT32_MAX, noise_key
+from ..runtime.batches import run_one, tensor_totals
 from ..runtime.device import Device, device_of
 from ..runtime.offload import Arena, ArraySpec, is_reachable, refuse_fork
 from ..runtime.placement import Offload, Place, parse_offload
@@ -35,16 +37,17 @@ class SumLayout(NamedTuple):
 
 
 class GradientSum:
-    """One parameter's sum of gradients. A step takes it in place of the gradient."""
+    """One parameter's sum of gradients. A step takes it in place of the gradient.
+
+    Its value is the stored arrays' times `factor`. No method waits for a GPU that runs ahead.
+    """
 
     def __init__(
         self, device: Device, layout: SumLayout, offload: Offload | None, arena: Arena | None
     ) -> None:
         self.device, self.layout, self.offload = device, layout, offload
         self.shape, self.dtype, self.encoding = layout
-        #: The gradients that are in it. At zero, the arrays' values mean nothing.
-        self.count = 0
-        #: Whether a fused kernel can take the arrays as they lie.
+        #: Whether a fused kernel can use the arrays in place.
         self.is_direct = is_reachable(device, offload)
         self._size = math.prod(self.shape)
         self._process = os.getpid()
@@ -53,23 +56,61 @@ class GradientSum:
             for name, spec in layout.specs.items()
         }
         memory = device.host.backend.memory if offload and self.is_direct else None
-        #: Those of the arrays, if they are offloaded and the device uses them in place.
+        #: The arrays' addresses, if they are offloaded and the device uses them in place.
         self.addresses = {n: memory.address(x) for n, x in self.arrays.items()} if memory else {}
         self._half_scales: Array = None
+        self.clear()
+
+    def clear(self) -> None:
+        """Set the sum to zero, and keep its memory."""
+        #: The number of gradients in it. At zero, the arrays' values mean nothing.
+        self.count = 0
+        #: What `scale` has left pending: a number, or a 0-d float64 array on the device.
+        self.factor: Scalar = 1.0
+        self._writes = 0
+        self._totals: Totals | None = None
 
     def add(self, grad: Array, weight: float, key: int, steps: Scalar) -> None:
-        """Add `weight` times a gradient. `key` and the count of `steps` choose the noise."""
+        """Add `weight` times a gradient. `key` and the count of `steps` seed the rounding noise."""
+        self._write(grad, weight, key, steps, replaces=self.count == 0)
+        self.count += 1
+
+    def assign(self, grad: Array, key: int, steps: Scalar) -> None:
+        """Replace the sum by this gradient. `key` and `steps` are as for `add`."""
+        self._write(grad, 1.0, key, steps, replaces=True)
+        self.count = max(self.count, 1)
+
+    def _write(self, grad: Array, weight: float, key: int, steps: Scalar, replaces: bool) -> None:
         if self.offload and self.offload.place == "disk":
             refuse_fork(self._process)
         with self.device.guard():
             arrays = {**self.arrays, "addend": dense(self.device, grad)}
-        kernel = add_kernel(self.encoding, dtype_name(grad), self.count == 0)
-        scalars = {"weight": weight, "steps": steps, "micro_batch": self.count}
+        kernel = add_kernel(self.encoding, dtype_name(grad), replaces)
+        scalars = {"weight": weight, "factor": self.factor, "steps": steps, "writes": self._writes}
         # Under one key, successive ticks' noise is correlated, and that would bias a short sum.
-        key = noise_key(key, str(self.count))
-        run_one(self.device, kernel, arrays, self._size, scalars, key, self.addresses)
+        key = noise_key(key, str(self._writes))
+        totals = run_one(self.device, kernel, arrays, self._size, scalars, key, self.addresses)
         self.arrays = {name: arrays[name] for name in self.arrays}
-        self.count += 1
+        self._totals, self.factor, self._writes = totals, 1.0, self._writes + 1
+
+    def scale(self, factor: Scalar) -> None:
+        """Multiply the sum by a number or a 0-d array, with no pass over its elements."""
+        device = self.device
+        if is_number(factor) or not (device.read_async and device.holds(factor)):
+            self.factor = self.factor * float(factor)
+        else:
+            with device.guard():
+                self.factor = self.factor * device.xp.astype(factor, device.xp.float64)
+
+    def norm(self) -> Array:
+        """The L2 norm, as a 0-d array on the device. It is infinite if any element is not finite."""
+        device, xp = self.device, self.device.xp
+        (norm,), _ = measure_sums(device, [self])
+        with device.guard():
+            if is_number(norm):
+                norm = norm if self.dtype == "float64" or norm <= FLOAT32_MAX else math.inf
+                return xp.full((), norm, dtype=getattr(xp, self.dtype), device=device.native)
+            return xp.astype(norm, getattr(xp, self.dtype))
 
     def arrays_for(self, block: int) -> dict[str, Array]:
         """The arrays, for a kernel with blocks of this length."""
@@ -88,20 +129,53 @@ class GradientSum:
     def decode(self, factor: float = 1.0) -> Array:
         """The sum times `factor`, as a new array on the device."""
         arrays = {**self.arrays, "result": self.device.zeros(self.shape, self.dtype)}
-        kernel, scalars = decode_kernel(self.encoding, self.dtype), {"factor": factor}
-        run_one(self.device, kernel, arrays, self._size, scalars, 0, self.addresses)
+        if self.count:
+            kernel = decode_kernel(self.encoding, self.dtype)
+            scalars = {"factor": self.factor * factor}
+            run_one(self.device, kernel, arrays, self._size, scalars, 0, self.addresses)
         return arrays["result"]
 
-    def measure(self) -> Totals | None:
-        """The norm kernel's totals, of which the first is the sum of squares. None if it is empty."""
-        kernel = reading_store(norm_kernel(self.dtype, False), self.encoding, finite=False)
-        return run_one(self.device, kernel, dict(self.arrays), self._size, pinned=self.addresses)
+
+def factors_on(device: Device, sums: Sequence[GradientSum]) -> Array:
+    """The pending factors of these sums, as a float64 vector on their device."""
+    xp, factors = device.xp, [it.factor for it in sums]
+    with device.guard():
+        # Filling copies nothing from the host, which would wait and could not be in a CUDA graph.
+        filled = functools.cache(lambda x: xp.full((), x, dtype=xp.float64, device=device.native))
+        return xp.stack([filled(x) if is_number(x) else x for x in factors])
+
+
+def measure_sums(device: Device, sums: Sequence[GradientSum]) -> tuple[Any, Any]:
+    """Each sum's L2 norm and count of non-finite elements, from the totals that `add` left.
+
+    The sums have one dtype. The results are float64 vectors on a device that runs ahead of the
+    host, and sequences of numbers otherwise.
+    """
+    dtype, width = sums[0].dtype, len(NORM_TOTALS)
+    if not device.read_async:
+        rows = (tensor_totals(it._totals)[0] if it._totals else [0.0] * width for it in sums)
+        norms, counts = zip(*(_scaled_norm(x, it.factor, dtype) for x, it in zip(rows, sums)))
+        return norms, counts
+    xp = device.xp
+    with device.guard():
+        parts = (it._totals.partials if it._totals else device.zeros((1, width), dtype) for it in sums)
+        rows = (x if x.shape[0] == 1 else xp.sum(x, axis=0, keepdims=True) for x in parts)
+        matrix = xp.concat([xp.astype(x, xp.float64, copy=False) for x in rows])
+        columns = [matrix[:, column] for column in range(width)]
+        return _scaled_norm(columns, factors_on(device, sums), dtype)
+
+
+def _scaled_norm(totals: Sequence[Scalar], factor: Scalar, dtype: str) -> tuple[Scalar, Scalar]:
+    """The norm and the count of non-finite elements, which is at least 1 if the factor is one."""
+    ops, (*squares, count) = SCALARS, totals
+    norm = norm_from(ops, squares, dtype) * ops.abs(factor)
+    count = ops.where(ops.isfinite(factor), count, ops.maximum(count, 1.0))
+    return ops.where(count > 0, math.inf, norm), count
 
 
 def count_nonfinite(sums: Iterable[GradientSum]) -> int:
     """The elements of these sums that are not finite. It waits for their devices."""
-    measured = [it.measure() for it in sums]  # All are launched before any is read.
-    return sum(int(batch_totals(totals)[-1]) for totals in measured if totals)
+    return sum(int(measure_sums(it.device, [it])[1][0]) for it in sums)
 
 
 class GradientStore:
@@ -125,7 +199,7 @@ class GradientStore:
     def clear(self) -> None:
         """Empty every sum, and keep its memory."""
         for total in self.sums.values():
-            total.count = 0
+            total.clear()
 
     def estimate(self, layout: SumLayout) -> MemoryEstimate:
         return estimate_gradient(layout.specs.values(), self.offload is not None)

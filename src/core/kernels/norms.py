@@ -47,6 +47,15 @@ def rescaled(ops: Ops, x: Array, factor: Scalar) -> Array:
     return ops.where(tiny, x * 2.0**-64 * (factor * 2.0**64), x * factor)
 
 
+#: The totals of a kernel that measures a gradient.
+NORM_TOTALS = (*square_names("grad"), "nonfinite")
+
+
+def norm_totals(ops: Ops, x: Array, dtype: str, finite: Array) -> dict[str, Array]:
+    """Each element's terms of `NORM_TOTALS`: its `squares`, and 1 unless it is `finite`."""
+    return dict(zip(NORM_TOTALS, (*squares(x, dtype), ops.where(finite, 0.0, 1.0))))
+
+
 @functools.cache
 def norm_kernel(dtype: str, strict: bool) -> Kernel:
     """Sums squares and counts non-finite elements.
@@ -61,9 +70,7 @@ def norm_kernel(dtype: str, strict: bool) -> Kernel:
         x = inputs["grad"]
         scaled = x * (1 / (scalars["loss_scale"] * scalars["divisor"])) if strict else None
         finite = ops.all_finite(scaled * scaled if strict else x)  # type: ignore[operator]
-        sums = dict(zip(square_names("grad"), squares(x, compute_dtype(dtype))))
-        return {**sums, "nonfinite": ops.where(finite, 0.0, 1.0)}
+        return norm_totals(ops, x, compute_dtype(dtype), finite)
 
     buffers = {"grad": Buffer(dtype, access="read", role="gradient")}
-    totals = (*square_names("grad"), "nonfinite")
-    return Kernel(f"the norm of {dtype}", function, buffers, 256, totals, flush=True)
+    return Kernel(f"the norm of {dtype}", function, buffers, 256, NORM_TOTALS, flush=True)
