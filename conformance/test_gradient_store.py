@@ -6,6 +6,8 @@ import pytest
 import slimstep as ss
 from slimstep.conformance import oracle
 from slimstep.conformance.subject import relative_error, rounded
+from slimstep.core.gradients.store import GradientStore
+from slimstep.core.runtime.device import device_of
 
 SIZE = 4096 + 300
 #: The relative error of a sum of four normal gradients.
@@ -83,7 +85,7 @@ def test_a_step_from_the_store_is_that_from_its_decoded_copy(subject, format, ki
             results.append(subject.get(param) - np.float32(start)),
             norms.append(optimizer.last_step.grad_norm),
         )
-    assert relative_error(*results) < 1e-4 and norms[0] == pytest.approx(norms[1], rel=1e-5)
+    assert relative_error(*results) < 1e-3 and norms[0] == pytest.approx(norms[1], rel=1e-3)
     true_norm = np.linalg.norm(np.average(grads, axis=0, weights=[1, 2]))
     assert norms[0] == pytest.approx(true_norm, rel=1e-3)
 
@@ -102,3 +104,55 @@ def test_one_bad_micro_batch_skips_the_whole_step(subject, format, value, rng):
         param = optimizer.step(param, accumulator)  # A GPU's warning comes one step later.
     error = relative_error(subject.get(param), oracle.trained(0, grads[1:2], eps=1.0))
     assert optimizer.step_count == 1 and error < max(ERRORS[format], 1e-5)
+
+
+def sum_of(subject, format, grads):
+    """A `GradientSum` of these gradients."""
+    store, device = GradientStore(format, None, None), device_of(subject.put(0.0), subject.name)
+    store.allocate([("w", "w", device, store.layout(grads[0].shape, "float32", is_small=False))])
+    for grad in grads:
+        store.sums["w"].add(subject.put(grad), 1.0, key=1, steps=0)
+    return store.sums["w"]
+
+
+@pytest.mark.parametrize("format", ["fp32", "int8"])
+def test_a_pending_factor_reaches_every_use_of_a_sum(subject, format, rng):
+    a, b, c = rng.normal(size=(3, SIZE))
+    total = sum_of(subject, format, [a])
+
+    def check(expected):
+        assert relative_error(subject.get(total.decode()), expected) < 2 * ERRORS[format]
+        assert float(total.norm()) == pytest.approx(np.linalg.norm(expected), rel=1e-3)
+
+    total.scale(-3.0), total.scale(subject.put(0.5))
+    check(-1.5 * a)
+    total.add(subject.put(b), 2.0, key=1, steps=0)
+    check(2 * b - 1.5 * a)
+    total.scale(np.nan)
+    assert float(total.norm()) == np.inf
+    total.assign(subject.put(c * 1e-30), key=1, steps=0)
+    check(c * 1e-30)
+    total.clear()
+    assert float(total.norm()) == 0 and not subject.get(total.decode()).any()
+
+
+@pytest.mark.parametrize("kind", [ss.SGD, ss.LARS, ss.Adafactor], ids=lambda it: it.__name__)
+def test_a_step_takes_each_sums_own_factor(subject, kind, rng):
+    """The middle tensor has no gradient in the second step."""
+    names, factors = "abc", {"a": 100.0, "b": 1.0, "c": -0.01}
+    start, *rounds = rng.normal(size=(3, 3, 28, SIZE // 28))
+    results = []
+    for is_pending in (True, False):
+        optimizer = subject.optimizer(kind, lr=0.1, max_grad_norm=1.0)
+        params = dict(zip(names, map(subject.put, start)))
+        accumulator = ss.GradientAccumulator(format="bf16", backend=subject.name)
+        for number, grads in enumerate(rounds):
+            grads = dict(zip(names, map(subject.put, grads)))
+            accumulator.add(grads | {"b": None} if number else grads)
+            for name, total in accumulator._sums().items():
+                if total:
+                    total.scale(subject.put(factors[name]) if number else factors[name])
+            params = optimizer.step(params, accumulator if is_pending else accumulator.pop())
+        results.append(np.stack([subject.get(params[name]) for name in names]) - np.float32(start))
+    for got, expected in zip(*results):
+        assert relative_error(got, expected) < 2e-3

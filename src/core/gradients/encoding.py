@@ -84,16 +84,22 @@ class GradientEncoding:
         return {"grad": ops.where(finite, code, _NOT_FINITE), "grad_scale": (half << 16) | half}
 
 
+def round_for_storage(ops: Ops, x: Array, dtype: str) -> Array:
+    """Round to nearest for bfloat16, which a kernel's store would truncate."""
+    if dtype != "bfloat16":
+        return x
+    return ops.where(ops.isfinite(x), round_to_16_bits(ops, x, dtype, None), x)
+
+
 @functools.cache
-def reading_store(kernel: Kernel, store: GradientEncoding | None, finite: bool = True) -> Kernel:
-    """The kernel that takes its "grad" from a store, if there is one. It may assume it `finite`."""
+def reading_store(kernel: Kernel, store: GradientEncoding | None) -> Kernel:
+    """The kernel that takes its "grad" from a store, if there is one. The sum must be finite."""
     if store is None:
         return kernel
     dtype = compute_dtype(kernel.buffers["grad"].element)
-    decode = store.decode_finite if finite else store.decode
 
     def function(ops: Ops, inputs: Values, scalars: Mapping[str, Scalar]) -> Values:
-        grad = ops.convert(decode(ops, inputs), dtype)
+        grad = ops.convert(store.decode_finite(ops, inputs), dtype)
         return kernel.function(ops, {**inputs, "grad": grad}, scalars)
 
     name, buffers = f"{kernel.name} from {store.format} sums", {**kernel.buffers, **store.buffers}
@@ -121,11 +127,18 @@ def add_kernel(store: GradientEncoding, dtype: str, is_first: bool) -> Kernel:
     }
     buffers["addend"] = Buffer(dtype, access="read", role="gradient")
     name = f"{'starting' if is_first else 'adding to'} {store.format} sums with {dtype}"
-    return Kernel(name, function, buffers, BLOCK, NORM_TOTALS, flush=store.format in ("int8", "bf16"))
+    return Kernel(
+        name, function, buffers, BLOCK, NORM_TOTALS, flush=store.format in ("int8", "bf16")
+    )
 
 
 @functools.cache
 def decode_kernel(store: GradientEncoding, dtype: str) -> Kernel:
-    buffers = {"grad": Buffer(dtype, access="read"), "result": Buffer(dtype, access="write")}
-    kernel = Kernel("decoding", lambda _, x, s: {"result": x["grad"] * s["factor"]}, buffers)
-    return reading_store(kernel, store, finite=False)
+    """Writes the sum times "factor" to the array "result"."""
+
+    def function(ops: Ops, inputs: Values, scalars: Mapping[str, Scalar]) -> Values:
+        x = ops.convert(store.decode(ops, inputs), compute_dtype(dtype))
+        return {"result": round_for_storage(ops, rescaled(ops, x, scalars["factor"]), dtype)}
+
+    buffers = {**store.buffers, "result": Buffer(dtype, access="write", role="gradient")}
+    return Kernel(f"decoding {store.format} sums to {dtype}", function, buffers, BLOCK)

@@ -11,14 +11,14 @@ from ..kernels.kernel import Totals
 from ..kernels.norms import NORM_TOTALS, compute_dtype, norm_from
 from ..kernels.ops import SCALARS, is_number
 from ..quantization.rounding import FLOAT32_MAX, noise_key
-from ..runtime.batches import run_one, tensor_totals
-from ..runtime.device import Device, device_of
+from ..runtime.batches import run_one
+from ..runtime.device import Device, device_of, to_host
 from ..runtime.offload import Arena, ArraySpec, is_reachable, refuse_fork
 from ..runtime.placement import Offload, Place, parse_offload
 from ..runtime.sparse import dense
 from ..state.estimate import MemoryEstimate, estimate_gradient
 from ..state.placement import reserve
-from .encoding import BLOCK, GradientEncoding, add_kernel, decode_kernel, reading_store
+from .encoding import BLOCK, GradientEncoding, add_kernel, decode_kernel
 
 GradientFormat: TypeAlias = Literal["fp32", "bf16", "int8"]
 
@@ -65,10 +65,12 @@ class GradientSum:
         """Set the sum to zero, and keep its memory."""
         #: The number of gradients in it. At zero, the arrays' values mean nothing.
         self.count = 0
-        #: What `scale` has left pending: a number, or a 0-d float64 array on the device.
+        #: What `scale` has left pending: a number, or a 0-d array on the device.
         self.factor: Scalar = 1.0
         self._writes = 0
+        #: The last write's `NORM_TOTALS`, and what `_read_totals` has made of them.
         self._totals: Totals | None = None
+        self._measured: tuple[float, float] | None = 0.0, 0.0
 
     def add(self, grad: Array, weight: float, key: int, steps: Scalar) -> None:
         """Add `weight` times a gradient. `key` and the count of `steps` seed the rounding noise."""
@@ -92,21 +94,25 @@ class GradientSum:
         totals = run_one(self.device, kernel, arrays, self._size, scalars, key, self.addresses)
         self.arrays = {name: arrays[name] for name in self.arrays}
         self._totals, self.factor, self._writes = totals, 1.0, self._writes + 1
+        self._measured = None if totals else (0.0, 0.0)
 
     def scale(self, factor: Scalar) -> None:
         """Multiply the sum by a number or a 0-d array, with no pass over its elements."""
         device = self.device
-        if is_number(factor) or not (device.read_async and device.holds(factor)):
+        if is_number(factor) or not (device.runs_ahead and device.holds(factor)):
             self.factor = self.factor * float(factor)
         else:
             with device.guard():
-                self.factor = self.factor * device.xp.astype(factor, device.xp.float64)
+                self.factor = self.factor * device.xp.astype(
+                    factor, getattr(device.xp, device.widest_float)
+                )
 
     def norm(self) -> Array:
         """The L2 norm, as a 0-d array on the device. It is infinite if any element is not finite."""
         device, xp = self.device, self.device.xp
-        (norm,), _ = measure_sums(device, [self])
+        norms, _ = measure_sums(device, [self])
         with device.guard():
+            norm = norms[0]
             if is_number(norm):
                 norm = norm if self.dtype == "float64" or norm <= FLOAT32_MAX else math.inf
                 return xp.full((), norm, dtype=getattr(xp, self.dtype), device=device.native)
@@ -126,51 +132,55 @@ class GradientSum:
                     halves = xp.repeat(xp.astype(words >> 16, xp.int16), 2)
         return {**self.arrays, "grad_scale": halves}
 
-    def decode(self, factor: float = 1.0) -> Array:
-        """The sum times `factor`, as a new array on the device."""
-        arrays = {**self.arrays, "result": self.device.zeros(self.shape, self.dtype)}
+    def decode(self, factor: float = 1.0, dtype: str | None = None) -> Array:
+        """The sum times `factor`, as a new array on the device. A narrow `dtype` rounds to nearest."""
+        dtype = dtype or self.dtype
+        arrays = {**self.arrays, "result": self.device.zeros(self.shape, dtype)}
         if self.count:
-            kernel = decode_kernel(self.encoding, self.dtype)
+            kernel = decode_kernel(self.encoding, dtype)
             scalars = {"factor": self.factor * factor}
             run_one(self.device, kernel, arrays, self._size, scalars, 0, self.addresses)
         return arrays["result"]
 
+    def _read_totals(self) -> tuple[float, float]:
+        """The stored arrays' norm and count of non-finite elements, read to the host once."""
+        if self._measured is None:
+            assert self._totals
+            *squares, count = map(sum, zip(*to_host(self._totals.partials).tolist()))
+            self._measured = norm_from(SCALARS, squares, self.dtype), count
+        return self._measured
 
-def factors_on(device: Device, sums: Sequence[GradientSum]) -> Array:
-    """The pending factors of these sums, as a float64 vector on their device."""
-    xp, factors = device.xp, [it.factor for it in sums]
-    with device.guard():
-        # Filling copies nothing from the host, which would wait and could not be in a CUDA graph.
-        filled = functools.cache(lambda x: xp.full((), x, dtype=xp.float64, device=device.native))
-        return xp.stack([filled(x) if is_number(x) else x for x in factors])
+
+def stack_factors(device: Device, factors: Sequence[Scalar]) -> Array:
+    """Numbers and 0-d arrays as one vector on the device, in its widest float."""
+    xp, wide = device.xp, getattr(device.xp, device.widest_float)
+    # Filling copies nothing from the host, which would wait and could not be in a CUDA graph.
+    filled = functools.cache(lambda x: xp.full((), x, dtype=wide, device=device.native))
+    return xp.stack([filled(x) if is_number(x) else x for x in factors])
 
 
 def measure_sums(device: Device, sums: Sequence[GradientSum]) -> tuple[Any, Any]:
     """Each sum's L2 norm and count of non-finite elements, from the totals that `add` left.
 
-    The sums have one dtype. The results are float64 vectors on a device that runs ahead of the
-    host, and sequences of numbers otherwise.
+    The sums have one dtype. The results are vectors on a device that runs ahead of the
+    host, and lists otherwise. A factor that is not finite counts as one such element.
     """
-    dtype, width = sums[0].dtype, len(NORM_TOTALS)
-    if not device.read_async:
-        rows = (tensor_totals(it._totals)[0] if it._totals else [0.0] * width for it in sums)
-        norms, counts = zip(*(_scaled_norm(x, it.factor, dtype) for x, it in zip(rows, sums)))
+    if not device.runs_ahead:
+        norms, counts = [], []
+        for it in sums:
+            norm, count = it._read_totals()
+            counts.append(count or float(not math.isfinite(it.factor)))
+            norms.append(math.inf if counts[-1] else norm * abs(it.factor))
         return norms, counts
-    xp = device.xp
+    xp, ops, dtype, empty = device.xp, SCALARS, sums[0].dtype, (1, len(NORM_TOTALS))
     with device.guard():
-        parts = (it._totals.partials if it._totals else device.zeros((1, width), dtype) for it in sums)
-        rows = (x if x.shape[0] == 1 else xp.sum(x, axis=0, keepdims=True) for x in parts)
-        matrix = xp.concat([xp.astype(x, xp.float64, copy=False) for x in rows])
-        columns = [matrix[:, column] for column in range(width)]
-        return _scaled_norm(columns, factors_on(device, sums), dtype)
-
-
-def _scaled_norm(totals: Sequence[Scalar], factor: Scalar, dtype: str) -> tuple[Scalar, Scalar]:
-    """The norm and the count of non-finite elements, which is at least 1 if the factor is one."""
-    ops, (*squares, count) = SCALARS, totals
-    norm = norm_from(ops, squares, dtype) * ops.abs(factor)
-    count = ops.where(ops.isfinite(factor), count, ops.maximum(count, 1.0))
-    return ops.where(count > 0, math.inf, norm), count
+        parts = (it._totals.partials if it._totals else device.zeros(empty, dtype) for it in sums)
+        parts = (xp.astype(x, getattr(xp, device.widest_float), copy=False) for x in parts)
+        rows = xp.concat([x if x.shape[0] == 1 else xp.sum(x, axis=0)[None, :] for x in parts])
+        *squares, count = (rows[:, column] for column in range(len(NORM_TOTALS)))
+        factor = stack_factors(device, [it.factor for it in sums])
+        count = ops.where(xp.isfinite(factor), count, ops.maximum(count, 1.0))
+        return ops.where(count > 0, math.inf, norm_from(ops, squares, dtype) * abs(factor)), count
 
 
 def count_nonfinite(sums: Iterable[GradientSum]) -> int:

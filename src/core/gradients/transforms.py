@@ -10,10 +10,10 @@ from ..errors import warn
 from ..kernels.kernel import Buffer, Kernel
 from ..kernels.norms import rescaled
 from ..kernels.ops import SCALARS, Ops
-from ..quantization.rounding import round_to_16_bits
 from ..runtime.device import Device, chosen_backend, device_of, guard_all
 from ..runtime.memory import check_disjoint, identity, written_extent
 from ..tree import Tree
+from .encoding import round_for_storage
 from .norm import (
     GradStats,
     clip_factor,
@@ -24,20 +24,13 @@ from .norm import (
 )
 
 
-def _round_for_storage(ops: Ops, x: Array, dtype: str) -> Array:
-    """Round to nearest for bfloat16, which a kernel's store would truncate."""
-    if dtype != "bfloat16":
-        return x
-    return ops.where(ops.isfinite(x), round_to_16_bits(ops, x, dtype, None), x)
-
-
 @functools.cache
 def scale_kernel(dtype: str) -> Kernel:
     def function(
         ops: Ops, inputs: Mapping[str, Array], scalars: Mapping[str, Scalar]
     ) -> dict[str, Array]:
         return {
-            "grad": _round_for_storage(ops, rescaled(ops, inputs["grad"], scalars["factor"]), dtype)
+            "grad": round_for_storage(ops, rescaled(ops, inputs["grad"], scalars["factor"]), dtype)
         }
 
     return Kernel(f"scaling {dtype}", function, {"grad": Buffer(dtype, role="gradient")})
@@ -50,7 +43,7 @@ def clip_kernel(dtype: str) -> Kernel:
     ) -> dict[str, Array]:
         x, low, high = inputs["grad"], scalars["low"], scalars["high"]
         return {
-            "grad": _round_for_storage(
+            "grad": round_for_storage(
                 ops, ops.where(x < low, low, ops.where(x > high, high, x)), dtype
             )
         }

@@ -31,6 +31,8 @@ class BucketInputs(Operands):
     """A bucket's operands in one step, and the states that the arrays among them came from."""
 
     states: Sequence[Any] = field(default=())
+    #: The `GradientSum`s, if the gradients are stored.
+    sums: Sequence[Any] = field(default=())
     #: Whether some gradient has been copied, because the step would overwrite it.
     has_copies: bool = False
 
@@ -156,7 +158,7 @@ class Bucket:
     @staticmethod
     def _unpack_sums(given: BucketInputs, store: GradientEncoding) -> None:
         """Replace each `GradientSum` by its arrays."""
-        sums = given.arrays["grad"]
+        sums = given.sums = given.arrays["grad"]
         arrays = [it.arrays_for(store.block) for it in sums]
         addresses = [it.addresses for it in sums]
         for name in store.buffers:

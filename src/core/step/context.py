@@ -39,6 +39,8 @@ class StepContext:
     #: From the stages that read the gradients.
     grad_totals: list[NamedTotals] = field(default_factory=list)
     square_sums: list[SquareSums] = field(default_factory=list)
+    #: The stored gradients that the host knows not to be finite.
+    nonfinite_names: list[str] = field(default_factory=list)
     #: From the decision. They are 0-d arrays if a device makes it.
     grad_norm: Scalar | None = None
     should_step: Scalar = True

@@ -1,16 +1,18 @@
 """The stages that read all gradients before the update: to clip, to unscale, and to skip."""
 
 import functools
+import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..arrays import Scalar
 from ..errors import NonFiniteError, warn
-from ..gradients.encoding import reading_store
 from ..gradients.norm import clip_factor, combine_norms, format_names, measure, nonfinite_names
 from ..gradients.scaler import next_loss_scale, scaler_inputs, store_loss_scale
+from ..gradients.store import measure_sums
 from ..kernels.kernel import Totals
-from ..kernels.norms import compute_dtype, norm_kernel
+from ..kernels.norms import NORM_TOTALS, compute_dtype, norm_kernel, squares
 from ..kernels.ops import SCALARS, Ops
 from ..runtime.batches import batch_totals
 from ..runtime.device import to_host
@@ -20,8 +22,9 @@ from .buckets import Bucket
 from .context import NamedTotals, SquareSums, StepContext
 
 SKIPPED = "the step was skipped"
-#: The norm kernel's totals.
-_COLUMNS = range(4)
+_COLUMNS = range(len(NORM_TOTALS))
+#: The least number whose square overflows.
+_ROOT_OF_OVERFLOW = {"float32": 2.0**64, "float64": 2.0**512}
 
 
 def _divisors(context: StepContext) -> dict[str, Scalar]:
@@ -30,11 +33,12 @@ def _divisors(context: StepContext) -> dict[str, Scalar]:
     return {"loss_scale": scale, "divisor": context.inputs.divisor or 1.0}
 
 
-def _add_sums(context: StepContext, bucket: Bucket, names: Sequence[str], totals: Totals) -> None:
+def _add_sums(
+    context: StepContext, bucket: Bucket, names: Sequence[str], totals: Totals, dtype: str
+) -> None:
     context.grad_totals.append(NamedTotals(names, totals))
     sums = [ColumnSum(totals.partials, column) for column in _COLUMNS]
-    dtype = compute_dtype(bucket.spec.grad)
-    context.square_sums.append(SquareSums(dtype, sums, bucket.process_group))
+    context.square_sums.append(SquareSums(compute_dtype(dtype), sums, bucket.process_group))
 
 
 class GradStats:
@@ -47,7 +51,7 @@ class GradStats:
         self._buckets, tables = buckets, []
         for it in buckets:
             zeros = [0] * len(it.sizes)
-            kernel = reading_store(norm_kernel(it.spec.grad, strict), it.store, finite=False)
+            kernel = norm_kernel(it.spec.grad, strict)
             tables.append(TensorTable(kernel, it.has_direct_gradients, it.sizes, zeros, zeros))
         self._launch = executor.bind(tables)
 
@@ -57,7 +61,7 @@ class GradStats:
         results = self._launch(operands, [_divisors(context)], True)
         for bucket, totals in zip(self._buckets, results):
             if totals:
-                _add_sums(context, bucket, bucket.names, totals)
+                _add_sums(context, bucket, bucket.names, totals, bucket.spec.grad)
 
 
 class SparseGradStats:
@@ -71,15 +75,47 @@ class SparseGradStats:
         grads = zip(given.select(bucket.names), given.arrays["grad"])
         located = {name: (bucket.device, grad) for name, grad in grads}
         for group, totals in measure(located, self._strict, _divisors(context)):
-            _add_sums(context, bucket, group.names, totals)
+            _add_sums(context, bucket, group.names, totals, bucket.spec.grad)
+
+
+class StoredGradStats:
+    """The same for stored gradients, from the norms that the store keeps. It reads no element.
+
+    If `strict`, a tensor counts as one non-finite element where its unscaled norm's square overflows.
+    """
+
+    def __init__(self, bucket: Bucket, strict: bool) -> None:
+        self._bucket = bucket
+        self._limit = _ROOT_OF_OVERFLOW[bucket.spec.grad] if strict else None
+
+    def __call__(self, context: StepContext) -> None:
+        bucket, given = self._bucket, context.operands[self._bucket]
+        if not given.active:
+            return
+        device, names = bucket.device, given.select(bucket.names)
+        norms, counts = measure_sums(device, given.sums)
+        limit = self._limit and self._limit * math.prod(_divisors(context).values())
+        if isinstance(norms, list):
+            if limit and max(norms) >= float(limit):
+                counts = [count or float(x >= limit) for x, count in zip(norms, counts)]
+            values = [*squares(math.hypot(*norms), "float64"), sum(counts)]
+            context.square_sums.append(SquareSums("float64", values, bucket.process_group))
+            context.nonfinite_names += itertools.compress(names, counts)
+            return
+        with device.guard():
+            if limit is not None:
+                counts = SCALARS.where(norms >= limit, SCALARS.maximum(counts, 1.0), counts)
+            rows = device.xp.stack([*squares(norms, device.widest_float), counts], axis=1)
+        totals = Totals(rows, range(1, len(names) + 1))
+        _add_sums(context, bucket, names, totals, device.widest_float)
 
 
 def read_stats(context: StepContext) -> None:
     """Brings the sums to the host, which waits for a GPU."""
-    context.square_sums = [
-        sums._replace(values=to_host(batch_totals(named.totals)).tolist())
-        for sums, named in zip(context.square_sums, context.grad_totals)
-    ]
+    for index, sums in enumerate(context.square_sums):
+        if isinstance(first := sums.values[0], ColumnSum):
+            values = to_host(batch_totals(Totals(first.matrix, ()))).tolist()
+            context.square_sums[index] = sums._replace(values=values)
 
 
 class AllReduceStats:
@@ -165,7 +201,7 @@ class HostDecision:
         results = function(SCALARS, inputs)
         fault = None
         if results["nonfinite"] and (self._raises or self._warns):
-            names = format_names(nonfinite_names(context.grad_totals))
+            names = format_names(context.nonfinite_names + nonfinite_names(context.grad_totals))
             fault = f"the gradient of {names} is not finite, or its square is not"
             if self._raises:
                 raise NonFiniteError(f"{fault}; nothing was changed")

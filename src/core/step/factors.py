@@ -98,7 +98,9 @@ class FactorUpdate:
         operands: dict[Bucket, Operands] = {}
         for it in self._factors:
             given = context.operands[it.bucket]
-            own = Operands(given.active, dict(given.arrays), given.addresses, given.steps)
+            own = Operands(
+                given.active, dict(given.arrays), given.addresses, given.steps, given.tensor_scalars
+            )
             own = operands.setdefault(it.bucket, own)
             own.arrays[sum_name(it.name)] = list(given.select(it.sums))
             if it.bucket.empty:  # No kernel overwrites what the last step added from other shards.

@@ -29,9 +29,10 @@ def decision_stages(
         return []
     # Clipping brings any finite gradient into range. Without it, squares must be finite.
     strict, warns = not mode.clips, mode.nonfinite == "mask" and not mode.scales
-    dense_buckets = by_executor([it for it in buckets if not it.sparse])
+    dense_buckets = by_executor([it for it in buckets if not (it.sparse or it.store)])
     result: list[Stage] = [decision.GradStats(*it, strict) for it in dense_buckets.items()]
     result += [decision.SparseGradStats(it, strict) for it in buckets if it.sparse]
+    result += [decision.StoredGradStats(it, strict) for it in buckets if it.store]
     groups = dict.fromkeys(it.process_group for it in _sharded(buckets))
     reductions = [decision.AllReduceStats(it, control.decider) for it in groups if it]
     if control.decider is None:
@@ -59,6 +60,9 @@ def update_stages(
 ) -> list[Stage]:
     """The stages that change weights and state. The buckets' states must have been bound."""
     result = _first_passes(context.inputs, buckets)
+    if stored := [it for it in buckets if it.store]:
+        factors = stages.TensorFactors(stored)
+        result = [factors, *result, factors] if result else [factors]
     counter = control.counter and (control.counter, log.counter_on(control.counter.device))
     flag_for = functools.partial(log.nonfinite_flag, outcome=stages.MASKED)
     dense_buckets = [it for it in buckets if not it.sparse or it.empty]

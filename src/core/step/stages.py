@@ -7,6 +7,8 @@ from typing import Any
 
 from ..errors import warn
 from ..gradients.norm import format_names, nonfinite_names
+from ..gradients.store import stack_factors
+from ..kernels.ops import is_number
 from ..rules.kernels import norms_kernel
 from ..runtime.device import to_host
 from ..runtime.executor import DeviceCounter, Executor, NonFiniteFlag, scalar_rows
@@ -18,6 +20,35 @@ from .sparse import step_sparse
 from .tables import Tensors, add_totals, by_executor, first_pass
 
 MASKED = "those elements were left as they were"
+
+
+class TensorFactors:
+    """Gives each stored gradient's kernels a "factor" of its own: the step's times its pending one.
+
+    It adds to the tensors' other scalars, so it runs again after a stage that replaces those.
+    """
+
+    def __init__(self, buckets: Sequence[Bucket]) -> None:
+        self._buckets = buckets
+
+    def __call__(self, context: StepContext) -> None:
+        for bucket in self._buckets:
+            given = context.operands[bucket]
+            if all(is_number(it.factor) and it.factor == 1 for it in given.sums):
+                continue
+            by_position = dict(zip(given.active, (it.factor for it in given.sums)))
+            pending = [by_position.get(at, 1.0) for at in range(len(bucket.names))]
+            common = context.scalars[0]["factor"]
+            names, others = given.tensor_scalars or ((), [[]] * len(pending))
+            if "factor" in names:
+                continue
+            if bucket.table.counters is None:
+                rows: Any = [[*row, common * float(x)] for row, x in zip(others, pending)]
+            else:
+                with bucket.device.guard():
+                    rows = (stack_factors(bucket.device, pending) * common)[:, None]
+                    rows = bucket.device.xp.concat([others, rows], axis=1) if names else rows
+            given.tensor_scalars = (*names, "factor"), rows
 
 
 class TensorNorms:

@@ -80,17 +80,16 @@ class _Slot:
 
     def clear(self) -> None:
         if total := self._hooks._store.sums.get(self):
-            total.count = 0
+            total.clear()
 
     def norm(self) -> torch.Tensor:
         if self.param.grad is not self.placeholder:  # A step has used the sum since.
             raise RuntimeError(self.refusal)
         part = to_local(self.param)
         dtype = torch.promote_types(part.dtype, torch.float32)
-        if not (self.sum and (totals := self.sum.measure())):
+        if not self.sum:
             return torch.zeros((), dtype=dtype, device=part.device)
-        squares = torch.as_tensor(totals.partials[:, 0]).sum(dtype=dtype)
-        return squares.sqrt() / (self._hooks._loss_scale or 1.0)
+        return torch.as_tensor(self.sum.norm()) / (self._hooks._loss_scale or 1.0)
 
     def unscale(
         self, consumers: Sequence["_Slot"], found_inf: torch.Tensor, factor: torch.Tensor
