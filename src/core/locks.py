@@ -4,9 +4,6 @@ A child has only the thread that forked. It could never take a lock that another
 what that lock guards would be half changed. So `fork` waits until it can hold all of these locks.
 """
 
-# This module takes a lock of its own before a fork, and a step needs that lock to reach its
-# threads. Handlers run in reverse order of registration, so importing it first lets steps finish.
-import concurrent.futures.thread  # noqa: F401
 import os
 import threading
 import weakref

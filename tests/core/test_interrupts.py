@@ -1,8 +1,13 @@
 """A step that a signal interrupts has happened wholly or not at all, and the signal still arrives."""
 
 import concurrent.futures
+import ctypes
+import faulthandler
 import functools
+import os
 import signal
+import sys
+from contextlib import nullcontext
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +17,7 @@ from interrupts import points_of, signal_at
 
 import slimstep as ss
 import slimstep.optim as slim
+from slimstep.core.step import signals
 
 pytestmark = pytest.mark.system
 
@@ -231,6 +237,48 @@ def test_ctrl_c_at_any_point_leaves_the_handlers_as_they_were():
     for index in indices:
         trial.interrupt(index)
         assert {it: signal.getsignal(it) for it in handlers} == handlers, trial.points[index]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="faulthandler.register needs POSIX")
+@pytest.mark.parametrize("during", [False, True], ids=["after a step", "during one"])
+def test_a_c_handler_over_a_python_one_keeps_working(tmp_path, during):
+    trial, received = Trial(Training, "steady"), []
+    signal.signal(signal.SIGTERM, lambda *_: received.append(training.snapshot()))
+    inside = next(at for at, (path, *_) in enumerate(trial.points) if "launcher" in path)
+    with open(tmp_path / "stacks", "w") as stacks:
+        faulthandler.register(signal.SIGTERM, stacks, chain=True)
+        try:
+            training = trial.ready()
+            with signal_at(trial.points, inside, signal.SIGTERM) if during else nullcontext():
+                training.step()
+            signal.raise_signal(signal.SIGTERM)
+        finally:
+            faulthandler.unregister(signal.SIGTERM)
+    assert received == [trial.after] * (1 + during)
+    assert (tmp_path / "stacks").read_text().count("Current thread") == 1 + during
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads Linux's struct sigaction")
+def test_a_step_keeps_a_signals_flags():
+    def flags():
+        ctypes.CDLL(None).sigaction(signal.SIGTERM, None, action := (ctypes.c_int * 64)())
+        return action[34]
+
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    interrupting = flags()
+    signal.siginterrupt(signal.SIGTERM, False)
+    restarting = flags()
+    ss.SGD().step(np.ones(3), np.ones(3))
+    assert flags() == restarting != interrupting
+
+
+def test_a_c_handler_is_kept_where_there_is_no_sigaction(monkeypatch):
+    """As on Windows. The C handler here ignores the signal, behind Python's back."""
+    monkeypatch.setattr(signals, "_sigaction", None)
+    signal.signal(signal.SIGTERM, lambda *_: pytest.fail("the C handler has been removed"))
+    ctypes.pythonapi.PyOS_setsig(signal.SIGTERM, ctypes.c_void_p(signal.SIG_IGN))
+    ss.SGD().step(np.ones(3), np.ones(3))
+    signal.raise_signal(signal.SIGTERM)
 
 
 def test_a_step_in_another_thread_leaves_signals_alone():

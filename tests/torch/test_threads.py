@@ -285,6 +285,26 @@ def test_a_child_steps_whatever_another_thread_was_doing(python):
     assert "_optimize run to_host" in python("-c", FORK)
 
 
+def test_a_fork_lets_a_step_reach_its_threads_whatever_is_imported_later(python):
+    """`concurrent.futures.thread` takes a lock before a fork, and here it does so before we wait."""
+    program = """if True:
+        import os, signal, threading
+        import numpy as np, slimstep as ss
+        from slimstep.core.step import plan
+        import concurrent.futures.thread
+        inside, forking, run = threading.Event(), threading.Event(), plan.Plan.run
+        os.register_at_fork(before=forking.set)
+        plan.Plan.run = lambda *arguments: (inside.set(), forking.wait(), run(*arguments))
+        signal.alarm(100)
+        threading.Thread(target=ss.SGD().step, args=np.ones((2, 10**6), "f")).start()
+        inside.wait()
+        if (child := os.fork()) == 0:
+            os._exit(0)
+        print("status", os.waitpid(child, 0)[1])
+    """
+    assert "status 0" in python("-c", program, SLIMSTEP_NUM_THREADS="2")
+
+
 def test_a_child_steps_if_it_was_forked_while_llvm_was_being_imported(python):
     program = """if True:
         import os, signal, sys, threading, time

@@ -1,20 +1,53 @@
 """Threads for kernels. They survive fork, and leave other libraries' settings alone."""
 
-import concurrent.futures
+import contextlib
 import ctypes
 import functools
 import os
+import queue
 import sys
+import threading
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from typing import Any
 
 _FIRST_PROCESS = os.getpid()
 
 
+class _Pool:
+    """Helper threads, started as they are needed.
+
+    A `ThreadPoolExecutor` takes a lock in `submit` that `fork` takes too. A fork waits for a step to
+    end, so the two could deadlock.
+    """
+
+    def __init__(self) -> None:
+        self._calls: queue.SimpleQueue[tuple[Future[None], Any, Any]] = queue.SimpleQueue()
+        self._threads = 0
+
+    def grow(self, count: int) -> int:
+        """Start threads until there are `count`. Returns how many of those there are."""
+        with contextlib.suppress(RuntimeError):  # The interpreter is exiting, or is out of threads.
+            while self._threads < count:
+                threading.Thread(target=self._serve, name="slimstep", daemon=True).start()
+                self._threads += 1
+        return min(count, self._threads)
+
+    def submit(self, future: Future[None], function: Any, argument: Any) -> None:
+        self._calls.put((future, function, argument))
+
+    def _serve(self) -> None:
+        while True:
+            future, function, argument = self._calls.get()
+            if future.set_running_or_notify_cancel():
+                function(argument)
+                future.set_result(None)
+
+
 @functools.cache
-def _pool(process: int) -> concurrent.futures.ThreadPoolExecutor:
+def _pool(process: int) -> _Pool:
     """By process id, since a forked child has its parent's pool but none of the threads."""
-    return concurrent.futures.ThreadPoolExecutor(max(os.cpu_count() or 1, 8), "slimstep")
+    return _Pool()
 
 
 @functools.cache
@@ -54,13 +87,14 @@ def share(function: Any, argument: Any, allowed: int, useful: int, openmp: bool)
     ):
         parallel(function, argument, allowed, 0)  # A smaller team would make it end threads.
         return
-    helpers = []
+    if min(allowed, useful) == 1:
+        function(argument)
+        return
+    pool = _pool(os.getpid())
+    helpers = [Future[None]() for _ in range(pool.grow(min(allowed, useful) - 1))]
     try:
-        for _ in range(min(allowed, useful) - 1):
-            try:
-                helpers.append(_pool(os.getpid()).submit(function, argument))
-            except RuntimeError:  # The interpreter is exiting, or is out of threads.
-                break
+        for helper in helpers:
+            pool.submit(helper, function, argument)
         function(argument)
     finally:
-        concurrent.futures.wait([helper for helper in helpers if not helper.cancel()])
+        wait([helper for helper in helpers if not helper.cancel()])
