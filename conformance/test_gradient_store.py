@@ -6,6 +6,7 @@ import pytest
 import slimstep as ss
 from slimstep.conformance import oracle
 from slimstep.conformance.subject import relative_error, rounded
+from slimstep.core.arrays import bytes_of
 from slimstep.core.gradients.store import GradientStore
 from slimstep.core.runtime.device import device_of
 
@@ -55,10 +56,53 @@ def test_equal_micro_batches_sum_without_bias(subject):
 
 def test_zero_and_negligible_elements_get_no_rounding_noise(subject, rng):
     grads = rng.normal(size=(8, SIZE))
-    grads[:, 1::4], grads[:, 2::4], grads[:, 3::4] = 0, 1e-5, -1e-3
-    got = subject.get(filled(subject, "int8", grads / np.arange(1, 9)[:, None]).pop()) * 36
+    grads[:, 1::4], grads[:, 2::4] = 0, 1e-12
+    got = subject.get(sum_of(subject, "int8", grads).decode())
     assert not got[1::4].any() and not got[2::4].any()
-    assert got[3::4].max() <= 0 and got[3::4].mean() == pytest.approx(-8e-3, rel=0.25)
+
+
+@pytest.mark.parametrize(("every", "ratio"), [(64, 1e2), (64, 1e4), (64, 1e6), (2, 1e4)])
+def test_elements_beside_outliers_travel_their_way(subject, every, ratio, rng):
+    is_small = np.arange(SIZE) % every > 0
+    grads = rng.normal(1, 0.5, (20, 2, SIZE)) * np.where(is_small, 1e-3, 1e-3 * ratio)
+    optimizer, param = subject.optimizer(), subject.put(np.zeros(SIZE))
+    for pair in grads:
+        param = optimizer.step(param, filled(subject, "int8", pair))
+    expected = oracle.trained(0, np.average(grads, axis=1, weights=[1, 2]))
+    assert 0.95 < subject.get(param)[is_small].mean() / expected[is_small].mean() < 1.01
+
+
+@pytest.mark.long
+def test_the_error_stays_small_over_many_micro_batches(subject, rng):
+    grads = rng.normal(size=(4096, 512))
+    total, start = sum_of(subject, "int8", grads[:1]), 1
+    for stop, bytes_each, limit in (32, 1.04, 0.05), (512, 2.04, 0.02), (4096, 2.04, 0.01):
+        for grad in grads[start:stop]:
+            total.add(subject.put(grad), 1.0, key=1, steps=0)
+        assert relative_error(subject.get(total.decode()), grads[:stop].sum(0)) < limit
+        stepped = subject.optimizer(ss.SGD, lr=1.0).step(subject.put(np.zeros(512)), total)
+        assert relative_error(-subject.get(stepped), grads[:stop].sum(0)) < limit + 0.01
+        assert sum(map(bytes_of, total.arrays.values())) <= bytes_each * 512
+        start = stop
+
+
+def test_a_sum_past_its_residuals_start_and_the_next_short_one(subject, rng):
+    grads = rng.normal(size=(36, 300))
+    total = sum_of(subject, "int8", grads)
+    assert relative_error(subject.get(total.decode()), grads.sum(0)) < 0.05
+    total.clear()
+    total.add(subject.put(grads[0]), 1.0, key=1, steps=0)
+    fresh = sum_of(subject, "int8", grads[:1])
+    assert np.array_equal(subject.get(total.decode()), subject.get(fresh.decode()))
+
+
+@pytest.mark.parametrize("format", ERRORS)
+def test_extreme_values_come_back_as_they_were(subject, format):
+    grads = np.zeros((2, 1024))
+    grads[0, :4], grads[1, :5] = [np.nan, np.inf, -np.inf, np.inf], [1, 1, 1, -np.inf, 3]
+    grads[0, 256:512], grads[0, 512:768] = np.linspace(-3.3e38, 3.4e38, 256), 1e-34
+    got = subject.get(sum_of(subject, format, grads).decode())
+    np.testing.assert_allclose(got, [np.nan, np.inf, -np.inf, np.nan, *grads[:, 4:].sum(0)], rtol=0.3)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,8 @@ from slimstep.backends import Buffer, Kernel, Unavailable, registry
 from slimstep.backends.gpu.cuda import nvrtc, source
 from slimstep.backends.gpu.factored import Stack
 from slimstep.conformance import test_factored_buffers as factored
-from slimstep.core.gradients.encoding import GradientEncoding, reading_store
+from slimstep.core.gradients.kernels import reading_store
+from slimstep.core.quantization.gradients import GradientEncoding
 from slimstep.core.quantization.rounding import Dither
 from slimstep.core.runtime.device import device_of
 from slimstep.core.runtime.executor import Operands, TensorTable, device_counters

@@ -21,9 +21,10 @@ from slimstep.backends.gpu.metal import torch_device as mps_device
 from slimstep.backends.gpu.templates import header
 from slimstep.cli.kernel import default_step_kernel
 from slimstep.core.gradients.accumulator import accumulate_kernel
-from slimstep.core.gradients.encoding import GradientEncoding, add_kernel, reading_store
+from slimstep.core.gradients.kernels import add_kernel, reading_store
 from slimstep.core.gradients.transforms import clip_kernel, scale_kernel
 from slimstep.core.kernels.norms import norm_kernel
+from slimstep.core.quantization.gradients import GradientEncoding
 from slimstep.core.rules import ADAMW, RULES, SGD
 from slimstep.core.rules.hyperparameters import default_hyperparameters, split_hyperparameters
 from slimstep.core.rules.kernels import StepSpec, step_kernel
@@ -45,7 +46,7 @@ KERNELS = [
     scale_kernel("bfloat16"),
     clip_kernel("float32"),
     accumulate_kernel("bfloat16"),
-    add_kernel(GradientEncoding("int8"), "bfloat16", is_first=False),
+    add_kernel(GradientEncoding("int8"), GradientEncoding("int8"), "bfloat16"),
     reading_store(default_step_kernel(ADAMW, "int4", "bfloat16"), GradientEncoding("int8", 128)),
     step_kernel(StepSpec(ADAMW, STATIC, "int8", "bfloat16", "bfloat16", scaled=True, master=True)),
 ]

@@ -26,6 +26,8 @@ TOTAL_LANES = 16
 #: Registers per iteration. The codes of four fill one.
 REGISTERS = 4
 _INFINITY = 0x7F800000
+#: What each reduction starts from.
+_IDENTITIES = {"block_max": -(2**31), "block_min": 2**31 - 1, "block_sum": 0}
 
 
 @dataclass
@@ -155,6 +157,8 @@ class Blocks:
             self.per_block[node] = value
 
     def _pick(self, reduction: Node, *operands: Value) -> Value:
+        if reduction.op == "block_sum":
+            return self.f.binary("add", *operands)
         name = "umax" if reduction in self.schedule.finite_via_max else f"s{reduction.op[-3:]}"
         return functools.reduce(functools.partial(self.f.intrinsic, name), operands)
 
@@ -180,9 +184,7 @@ class Blocks:
                     place.windows[node] = f.at(context.tables[node], TYPES[node.dtype], start)
             extremes = {}
             for node in loop.reductions:
-                first = (
-                    0 if node in self.schedule.finite_via_max else 2**31 - (node.op == "block_min")
-                )
+                first = 0 if node in self.schedule.finite_via_max else _IDENTITIES[node.op]
                 extremes[node] = f.variable(constant(first, "i32", context.lanes))
             switches = loop.switches if self.tuned else []
             for outcomes in f.cases([scalars[node] for node in switches]):

@@ -10,7 +10,7 @@ from ...core.errors import Unavailable
 from .scalars import ScalarExpr, is_scalar
 
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
-REDUCTIONS = ("block_max", "block_min")
+REDUCTIONS = ("block_max", "block_min", "block_sum")
 
 
 class Level(enum.IntEnum):

@@ -103,6 +103,9 @@ class _Tracer(Ops):
     def block_min(self, x: Any) -> Any:
         return self._graph.node("block_min", [x], "int32", Level.BLOCK)
 
+    def block_sum(self, x: Any) -> Any:
+        return self._graph.node("block_sum", [x], "int32", Level.BLOCK)
+
     def block_least_positive(self, x: Any) -> Any:
         if self._form < Variant.ZERO_FREE:
             return super().block_least_positive(x)

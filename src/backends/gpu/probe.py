@@ -56,7 +56,7 @@ def _values(stored: Any, buffer: Buffer) -> Any:
 
 
 def _agree(got: Any, expected: Any, name: str, buffer: Buffer) -> bool:
-    if name == RESIDUAL:  # It wraps, and where a weight nearly cancels it shows float32's rounding.
+    if name.endswith(RESIDUAL):  # It wraps, and shows float32's rounding where terms cancel.
         return bool(np.mean(np.abs((got - expected).astype(np.int32)) > 1) < 0.05)
     if buffer.element in _TOLERANCES:
         tolerance = _TOLERANCES[buffer.element]

@@ -118,4 +118,11 @@ template <int PER_LANE> FUNCTION int block_min(const LOCAL int* x) {
   return warp_min(best);
 }
 
+template <int PER_LANE> FUNCTION int block_sum(const LOCAL int* x) {
+  int sum = 0;
+  EACH sum += x[j];
+  ACROSS_LANES sum += exchange(sum, lanes);
+  return sum;
+}
+
 FUNCTION bool is_finite(float x) { return magnitude(x) < as_float(0x7f800000); }

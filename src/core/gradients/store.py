@@ -1,15 +1,17 @@
 """The gradient store: each parameter's sum of gradients, on its device or offloaded."""
 
+import dataclasses
 import functools
 import math
 import os
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from ..arrays import Array, Scalar, dtype_name
 from ..kernels.kernel import Totals
 from ..kernels.norms import NORM_TOTALS, compute_dtype, norm_from
 from ..kernels.ops import SCALARS, is_number
+from ..quantization.gradients import BLOCK, GradientEncoding
 from ..quantization.rounding import FLOAT32_MAX, noise_key
 from ..runtime.batches import run_one
 from ..runtime.device import Device, device_of, to_host
@@ -18,9 +20,11 @@ from ..runtime.placement import Offload, Place, parse_offload
 from ..runtime.sparse import dense
 from ..state.estimate import MemoryEstimate, estimate_gradient
 from ..state.placement import reserve
-from .encoding import BLOCK, GradientEncoding, add_kernel, decode_kernel
+from .kernels import add_kernel, decode_kernel
 
 GradientFormat: TypeAlias = Literal["fp32", "bf16", "int8"]
+#: An int8 sum's error grows with the root of its micro-batches. Past this many it has a residual.
+_WITHOUT_RESIDUAL = 32
 
 
 class SumLayout(NamedTuple):
@@ -28,6 +32,12 @@ class SumLayout(NamedTuple):
     #: What the sum is computed in.
     dtype: str
     encoding: GradientEncoding
+
+    def after(self, micro_batches: int) -> "SumLayout":
+        """Return the layout of a sum of this many micro-batches."""
+        if self.encoding.format != "int8" or micro_batches <= _WITHOUT_RESIDUAL:
+            return self
+        return self._replace(encoding=dataclasses.replace(self.encoding, has_residual=True))
 
     @property
     def specs(self) -> dict[str, ArraySpec]:
@@ -51,15 +61,18 @@ class GradientSum:
         self.is_direct = is_reachable(device, offload)
         self._size = math.prod(self.shape)
         self._process = os.getpid()
-        self.arrays = {
-            name: arena.zeros(spec) if arena else device.zeros(*spec)
-            for name, spec in layout.specs.items()
-        }
-        memory = device.host.backend.memory if offload and self.is_direct else None
+        self.arrays: dict[str, Array] = {}
         #: The arrays' addresses, if they are offloaded and the device uses them in place.
-        self.addresses = {n: memory.address(x) for n, x in self.arrays.items()} if memory else {}
-        self._half_scales: Array = None
+        self.addresses: dict[str, int] = {}
+        self._allocate(layout.specs, arena)
+        self._half_grids: Array = None
         self.clear()
+
+    def _allocate(self, specs: Mapping[str, ArraySpec], arena: Arena | None) -> None:
+        for name, spec in specs.items():
+            self.arrays[name] = array = arena.zeros(spec) if arena else self.device.zeros(*spec)
+            if arena and self.is_direct and (memory := self.device.host.backend.memory):
+                self.addresses[name] = memory.address(array)
 
     def clear(self) -> None:
         """Set the sum to zero, and keep its memory."""
@@ -68,32 +81,46 @@ class GradientSum:
         #: What `scale` has left pending: a number, or a 0-d array on the device.
         self.factor: Scalar = 1.0
         self._writes = 0
+        #: The encoding of the last write. A step reads the sum without its residual.
+        self._written: GradientEncoding | None = None
         #: The last write's `NORM_TOTALS`, and what `_read_totals` has made of them.
         self._totals: Totals | None = None
         self._measured: tuple[float, float] | None = 0.0, 0.0
 
     def add(self, grad: Array, weight: float, key: int, steps: Scalar) -> None:
         """Add `weight` times a gradient. `key` and the count of `steps` seed the rounding noise."""
-        self._write(grad, weight, key, steps, replaces=self.count == 0)
-        self.count += 1
+        self._write(self._written, self.count + 1, grad, weight, key, steps)
 
     def assign(self, grad: Array, key: int, steps: Scalar) -> None:
         """Replace the sum by this gradient. `key` and `steps` are as for `add`."""
-        self._write(grad, 1.0, key, steps, replaces=True)
-        self.count = max(self.count, 1)
+        self._write(None, max(self.count, 1), grad, 1.0, key, steps)
 
-    def _write(self, grad: Array, weight: float, key: int, steps: Scalar, replaces: bool) -> None:
+    def _write(
+        self,
+        old: GradientEncoding | None,
+        count: int,
+        grad: Array,
+        weight: float,
+        key: int,
+        steps: Scalar,
+    ) -> None:
+        """Store a sum of `count` gradients. With no `old` encoding, the present one is dropped."""
         if self.offload and self.offload.place == "disk":
             refuse_fork(self._process)
+        layout = self.layout.after(count)
+        if layout.encoding.buffers.keys() - self.arrays.keys():
+            specs = {name: it for name, it in layout.specs.items() if name not in self.arrays}
+            self._allocate(specs, self.offload and Arena(self.device, self.offload, specs.values()))
         with self.device.guard():
             arrays = {**self.arrays, "addend": dense(self.device, grad)}
-        kernel = add_kernel(self.encoding, dtype_name(grad), replaces)
+        kernel = add_kernel(old, layout.encoding, dtype_name(grad))
         scalars = {"weight": weight, "factor": self.factor, "steps": steps, "writes": self._writes}
         # Under one key, successive ticks' noise is correlated, and that would bias a short sum.
         key = noise_key(key, str(self._writes))
         totals = run_one(self.device, kernel, arrays, self._size, scalars, key, self.addresses)
         self.arrays = {name: arrays[name] for name in self.arrays}
         self._totals, self.factor, self._writes = totals, 1.0, self._writes + 1
+        self.count, self._written = count, layout.encoding
         self._measured = None if totals else (0.0, 0.0)
 
     def scale(self, factor: Scalar) -> None:
@@ -120,24 +147,24 @@ class GradientSum:
 
     def arrays_for(self, block: int) -> dict[str, Array]:
         """The arrays, for a kernel with blocks of this length."""
-        if block == BLOCK or "grad_scale" not in self.arrays:
+        if block == BLOCK or "grad_grid" not in self.arrays:
             return self.arrays
-        words, halves = self.arrays["grad_scale"], self._half_scales
+        words, halves = self.arrays["grad_grid"], self._half_grids
         if halves is None:
             xp, bitcast = (owner := device_of(words)).xp, owner.backend.bitcast
             with owner.guard():
                 if bitcast and owner.backend.memory:
-                    halves = self._half_scales = bitcast(words, xp.int16)
+                    halves = self._half_grids = bitcast(words, xp.int16)
                 else:
                     halves = xp.repeat(xp.astype(words >> 16, xp.int16), 2)
-        return {**self.arrays, "grad_scale": halves}
+        return {**self.arrays, "grad_grid": halves}
 
     def decode(self, factor: float = 1.0, dtype: str | None = None) -> Array:
         """The sum times `factor`, as a new array on the device. A narrow `dtype` rounds to nearest."""
         dtype = dtype or self.dtype
         arrays = {**self.arrays, "result": self.device.zeros(self.shape, dtype)}
-        if self.count:
-            kernel = decode_kernel(self.encoding, dtype)
+        if self._written:
+            kernel = decode_kernel(self._written, dtype)
             scalars = {"factor": self.factor * factor}
             run_one(self.device, kernel, arrays, self._size, scalars, 0, self.addresses)
         return arrays["result"]
@@ -211,8 +238,10 @@ class GradientStore:
         for total in self.sums.values():
             total.clear()
 
-    def estimate(self, layout: SumLayout) -> MemoryEstimate:
-        return estimate_gradient(layout.specs.values(), self.offload is not None)
+    def estimate(self, layout: SumLayout, micro_batches: int = 1) -> MemoryEstimate:
+        """Return the memory of a sum of this many micro-batches."""
+        specs = layout.after(micro_batches).specs
+        return estimate_gradient(specs.values(), self.offload is not None)
 
     def allocate(self, needs: Iterable[tuple[Hashable, str, Device, SumLayout]]) -> None:
         """Make the sums that are missing or no longer fit. Each comes with its key and name."""

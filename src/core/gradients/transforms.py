@@ -13,7 +13,7 @@ from ..kernels.ops import SCALARS, Ops
 from ..runtime.device import Device, chosen_backend, device_of, guard_all
 from ..runtime.memory import check_disjoint, identity, written_extent
 from ..tree import Tree
-from .encoding import round_for_storage
+from .kernels import round_for_storage
 from .norm import (
     GradStats,
     clip_factor,

@@ -137,6 +137,10 @@ class Ops:
     def block_min(self, x: Array) -> Array:
         return self._xp.min(x, axis=1, keepdims=True)
 
+    def block_sum(self, x: Array) -> Array:
+        """The sum of each block's int32 values, which must not overflow."""
+        return self._xp.sum(x, axis=1, keepdims=True, dtype=self._xp.int32)
+
     def block_least_positive(self, x: Array) -> Array:
         """Of int32 values that are not negative. It is zero for a block of zeros."""
         top = 2**31 - 1  # Adding it wraps for every value but zero, which so becomes the largest.

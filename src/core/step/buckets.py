@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..arrays import ITEM_BYTES, Array
-from ..gradients.encoding import GradientEncoding, reading_store
+from ..gradients.kernels import reading_store
+from ..quantization.gradients import GradientEncoding
 from ..quantization.rounding import noise_key
 from ..rules.kernels import step_kernel
 from ..runtime.executor import Operands, TensorTable, executor_for

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from ..arrays import Array, dtype_name, size_of
 from ..checks import float_dtype
-from ..gradients.encoding import GradientEncoding
 from ..gradients.store import GradientSum
 from ..quantization.formats import Sparse
+from ..quantization.gradients import GradientEncoding
 from ..rules.kernels import StepSpec
 from ..rules.rule import static_for
 from ..runtime.backend import Scan

@@ -8,8 +8,9 @@ from typing import Any, Protocol
 from array_api_compat import array_namespace
 
 from ..arrays import Array
-from ..gradients.encoding import GradientEncoding, reading_store
+from ..gradients.kernels import reading_store
 from ..kernels.kernel import Kernel, Totals
+from ..quantization.gradients import GradientEncoding
 from ..rules.kernels import StepSpec
 from ..runtime.executor import Executor, Operands, TensorTable
 from .context import NamedTotals, StepContext
