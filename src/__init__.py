@@ -13,7 +13,6 @@ Example:
     (10, 0.74)
 """
 
-from . import compat as _compat
 from . import docstrings as _docstrings
 from .backends import registry as _registry
 from .core.errors import CheckpointError, NonFiniteError, SlimstepWarning
@@ -32,6 +31,7 @@ from .core.rules.rule import Rule
 from .core.runtime.backend import DeviceId
 from .core.runtime.device import set_backend_finder as _set_backend_finder
 from .core.state.low_precision import LowPrecisionState
+from .migrations.pickles import register_old_paths as _register_old_paths
 from .optimizers import (
     LAMB,
     LARS,
@@ -115,5 +115,4 @@ __all__ = [
 
 _set_backend_finder(_registry.for_array)
 _docstrings.document_classes(map(globals().get, __all__), for_torch=False)
-_compat.register_old_paths()
-_compat.publish(__name__)
+_register_old_paths()

@@ -17,6 +17,7 @@ from .gradients.accumulator import GradientAccumulator
 from .gradients.replicas import MultiGradients, ReplicaStep
 from .gradients.scaler import LossScaler
 from .options import DEFAULT_OPTIONS, StepOptions
+from .pickling import upgrade_fields
 from .quantization.formats import StateOption
 from .rules import RULES
 from .rules.hyperparameters import (
@@ -371,12 +372,12 @@ class Optimizer:
             return state | {"_engine": self.step_count, "last_step": export_report(self.last_step)}
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
-        state = dict(state)
+        state = upgrade_fields(self, dict(state))
         states = {name: ParamState(it) for name, it in state.pop(_PICKLED_STATES).items() if it}
         report, engine = state.pop("last_step"), Engine(state["_engine"])
         engine.report = StepReport(*report) if isinstance(report, tuple) else report
         vars(self).update(
-            {**self.rule.defaults, **DEFAULT_OPTIONS, "_groups": [], **state},
+            state,
             _states=states,
             _engine=engine,
             _readers=GroupReaders(),

@@ -3,7 +3,6 @@
 The state is int8 unless `state=` says otherwise, and is sharded like the parameters.
 """
 
-from ..compat import publish as _publish
 from .aliases import (
     adadelta,
     adagrad,
@@ -35,5 +34,3 @@ __all__ = [
     "lion", "muon", "nadam", "nadamw", "radam", "rmsprop", "schedule_free_adamw",
     "schedule_free_eval_params", "sgd",
 ]  # fmt: skip
-
-_publish(__name__)

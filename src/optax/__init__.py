@@ -4,7 +4,6 @@ Each takes a learning rate or a schedule, then by name the options of the slimst
 `state` and `min_size`. Defaults are slimstep's, which follow torch's. `slimstep.jax` has optax's.
 """
 
-from ..compat import publish as _publish
 from ..jax.flat_state import CompressedState, moments
 from .aliases import adagrad, adam, adamw, ademamix, lamb, lars, lion, muon, rmsprop, sgd
 from .transformation import from_rule
@@ -13,5 +12,3 @@ __all__ = [
     "CompressedState", "adagrad", "adam", "adamw", "ademamix", "from_rule", "lamb", "lars", "lion",
     "moments", "muon", "rmsprop", "sgd",
 ]  # fmt: skip
-
-_publish(__name__)

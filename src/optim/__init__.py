@@ -1,6 +1,5 @@
 """The optimizers as subclasses of torch.optim.Optimizer."""
 
-from ..compat import publish as _publish
 from ..docstrings import document_classes as _document_classes
 from .muon_adamw import MuonAdamW
 from .optimizer import Optimizer
@@ -70,4 +69,3 @@ __all__ = [
 
 
 _document_classes((globals()[it] for it in __all__ if it != "MuonAdamW"), for_torch=True)
-_publish(__name__)

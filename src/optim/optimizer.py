@@ -13,7 +13,7 @@ from torch.optim.optimizer import ParamsT
 from ..core.constructors import bind_arguments, declare_arguments
 from ..core.gradients.store import GradientFormat, GradientStore
 from ..core.locks import FIRST_USE_LOCK
-from ..core.options import DEFAULT_OPTIONS, STATE_OPTIONS, STEP_OPTIONS, StateConfig, StepOptions
+from ..core.options import STATE_OPTIONS, STEP_OPTIONS, StateConfig, StepOptions
 from ..core.quantization.rounding import noise_key
 from ..core.rules.choice import group_defaults
 from ..core.rules.hyperparameters import (
@@ -29,6 +29,7 @@ from ..core.state.param_state import ParamState, memory_savings
 from ..core.step.engine import Engine
 from ..core.step.inputs import GroupConfig, GroupReaders, StepInputs
 from ..core.step.report import StepReport, snapshot_report
+from ..migrations.torch_pickles import upgrade_torch_fields
 from . import layouts, locality, meta_tensors
 from .capture import refuse_frozen_schedules
 from .checkpointing import files, persistence, state_dicts, to_torch
@@ -423,20 +424,9 @@ class Optimizer(torch.optim.Optimizer):
         return {**super().__getstate__(), **own, "_step_count_when_saved": self.step_count}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(state)
-        count = state.pop("_step_count_when_saved", None)  # `load_state_dict` calls this too.
-        if "_storage" in state:  # As release 0.1.0 pickled it.
-            state["_state_options"] = dict(vars(state.pop("_storage")))
-        super().__setstate__(state)
-        if count is not None:
-            vars(self).setdefault("capturable", False)
-            defaults = {name: DEFAULT_OPTIONS.get(name) for name in STATE_OPTIONS}
-            self._state_options = defaults | self._state_options
-            self._rules = GroupRules(self.rule, vars(self).pop("_brought_rules", None))
-            if "_is_mixed" not in state:  # From 0.1.0, where a group could name any rule.
-                self._is_mixed, self.defaults = False, {**self.rule.defaults, **self.defaults}
-                for group in self.param_groups:
-                    group.update(self.defaults | group | metadata(self.rule))
-                    group.pop("use_muon", None)
-            self._start(count)
-            self._had_parameters = state.get("_had_parameters", False)
+        if "_step_count_when_saved" not in state:  # torch's `load_state_dict` calls this too.
+            return super().__setstate__(state)
+        state = upgrade_torch_fields(self.rule, dict(state))
+        self._rules = GroupRules(self.rule, state.pop("_brought_rules"))
+        self._start(state.pop("_step_count_when_saved"))
+        return super().__setstate__(state)

@@ -181,7 +181,7 @@ def refused(saved, content):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda index, _: index.update(version=3), "upgrade slimstep"),
+        (lambda index, _: index.update(version=4), "upgrade slimstep"),
         (lambda index, _: index.update(rule="lion"), "of the rule 'lion'"),
         (lambda index, _: index["hyperparameters"].update(lr="1"), "bad hyperparameter"),
         (lambda index, _: index["parameters"]["w"].update(shape=[2**40, 1000]), "expected"),

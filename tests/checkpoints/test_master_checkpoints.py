@@ -1,4 +1,4 @@
-"""24-bit master weights in checkpoints, which then have format version 2."""
+"""24-bit master weights in checkpoints."""
 
 import copy
 
@@ -41,14 +41,11 @@ def test_the_residual_survives_a_load_into_any_format(tmp_path, state, way):
     assert residuals(resumed)[0].float().std() > 50
 
 
-@pytest.mark.parametrize(("master_bits", "version"), [(None, 1), (24, 2)])
-def test_only_checkpoints_with_a_residual_have_version_2(tmp_path, master_bits, version):
-    _, optimizer = trained(master_bits=master_bits)
+def test_files_and_state_dicts_have_version_3(tmp_path):
+    _, optimizer = trained(master_bits=None)
     optimizer.save(tmp_path / "state")
     with file.read(tmp_path / "state") as contents:
-        assert (
-            contents["version"] == optimizer.state_dict()["param_groups"][0]["version"] == version
-        )
+        assert contents["version"] == optimizer.state_dict()["param_groups"][0]["version"] == 3
 
 
 @pytest.mark.parametrize(("before", "after"), [(None, 24), (24, None)])

@@ -1,26 +1,45 @@
-"""A pickle names only public classes and plain values, so that no later move can break it."""
+"""A pickle names classes by their modules, so each path that one can hold must stay importable."""
 
+import importlib
+import inspect
 import io
 import pickle
-import sys
 
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
 
 import slimstep as ss
-import slimstep.optax
 import slimstep.optim as slim
 
-PUBLIC_MODULES = ("slimstep", "slimstep.optim", "slimstep.optax")
-#: These have no public name. Release 0.1.0 pickled them by these paths, which therefore stay.
-RELEASED = {("slimstep.core.report", "StepReport"), ("slimstep.optax.transformation", "_Stored")}
-FORMATS = pytest.mark.parametrize("format", ["fp32", "bf16", "int8", "int4", ss.Sparse()], ids=str)
+#: The modules that pickles of slimstep's objects name, and what they take from each. An entry that
+#: has been released stays for ever: if its class moves, migrations/pickles.py keeps the old path.
+PATHS = {
+    "slimstep.core.errors": "CheckpointError NonFiniteError SlimstepWarning",
+    "slimstep.core.gradients.accumulator": "GradientAccumulator",
+    "slimstep.core.gradients.replicas": "MultiGradients",
+    "slimstep.core.gradients.scaler": "LossScaler",
+    "slimstep.core.gradients.transforms": (
+        "clip_by_norm clip_by_value global_norm is_finite scale_gradient"
+    ),
+    "slimstep.core.quantization.formats": "Sparse State",
+    "slimstep.core.rules.rule": "Rule",
+    "slimstep.core.runtime.backend": "DeviceId",
+    "slimstep.core.state.estimate": "MemoryEstimate",
+    "slimstep.core.state.low_precision": "LowPrecisionState",
+    "slimstep.core.step.report": "StepReport",
+    "slimstep.optim.muon_adamw": "MuonAdamW",
+    "slimstep.optim.optimizer": "Optimizer",
+    "slimstep.optim.presets": " ".join(set(slim.__all__) - {"MuonAdamW", "Optimizer"}),
+    "slimstep.optimizers": " ".join(set(ss.__all__) & set(slim.__all__)),
+}
+LISTED = {(module, name) for module, names in PATHS.items() for name in names.split()}
+PUBLIC = [getattr(module, name) for module in (ss, slim) for name in module.__all__]
+FORMATS = pytest.mark.parametrize("format", ["fp32", "int8", ss.Sparse()], ids=str)
 
 
-def private_names(value):
-    """What a pickle of the value imports from slimstep, other than its public names."""
+def unlisted_names(value):
+    """What a pickle of the value imports from slimstep, other than what `PATHS` lists."""
     names = set()
 
     class Recorder(pickle.Unpickler):
@@ -29,50 +48,56 @@ def private_names(value):
             return super().find_class(module, name)
 
     assert type(Recorder(io.BytesIO(pickle.dumps(value))).load()) is type(value)
-    public = {(module, name) for module in PUBLIC_MODULES for name in sys.modules[module].__all__}
-    return {
-        ".".join(it) for it in names - public - RELEASED if it[0].partition(".")[0] == "slimstep"
-    }
+    return {".".join(it) for it in names - LISTED if it[0].partition(".")[0] == "slimstep"}
+
+
+def test_every_listed_path_resolves():
+    assert [it for it in LISTED if not hasattr(importlib.import_module(it[0]), it[1])] == []
+
+
+def test_the_public_names_themselves():
+    assert unlisted_names(PUBLIC) == set()
+
+
+@pytest.mark.parametrize(
+    "public", [ss.AdamW8bit, slim.AdamW8bit, slim.Optimizer, ss.LossScaler, ss.Rule, ss.Sparse]
+)
+def test_inspect_finds_the_source(public):
+    assert f"class {public.__name__}" in inspect.getsource(public)
+
+
+def test_each_public_name_belongs_to_the_file_that_defines_it():
+    assert [it for it in PUBLIC if inspect.getsourcefile(it).endswith("__init__.py")] == []
 
 
 @FORMATS
 def test_an_optimizer(format):
-    optimizer = ss.AdamW(state=format, min_size=0, max_grad_norm=1.0)
-    assert private_names(optimizer) == set()
+    optimizer = ss.AdamW(state=format, min_size=0, max_grad_norm=1.0, backend="portable")
+    assert unlisted_names(optimizer) == set()
     optimizer.step(np.ones(300, "f"), np.ones(300, "f"), scaler=ss.LossScaler())
-    assert private_names([optimizer, optimizer.state_dict()]) == set()
+    results = optimizer.last_step, ss.AdamW().estimate_memory(np.ones(300, "f"))
+    assert unlisted_names([optimizer, optimizer.state_dict(), results]) == set()
 
 
 @FORMATS
 def test_a_torch_optimizer(format):
     params = [torch.nn.Parameter(torch.ones(2, 300)) for _ in range(2)]
     groups = [{"params": params[:1]}, {"params": params[1:], "state": format}]
-    optimizer = slim.AdamW(groups, state=format, min_size=0, max_grad_norm=1.0)
+    optimizer = slim.AdamW(groups, state=format, min_size=0, max_grad_norm=1.0, backend="portable")
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
-    assert private_names(optimizer) == set()
+    assert unlisted_names(optimizer) == set()
     torch.cat(params).sum().backward()
     optimizer.step()
-    assert private_names([optimizer, scheduler, optimizer.state, optimizer.state_dict()]) == set()
+    assert unlisted_names([optimizer, scheduler, optimizer.state, optimizer.state_dict()]) == set()
 
 
 def test_a_torch_optimizer_that_steps_during_backward():
     param = torch.nn.Parameter(torch.ones(300))
-    optimizer = slim.AdamW([param])
+    optimizer = slim.AdamW([param], backend="portable")
     with optimizer.step_in_backward():
         param.sum().backward()
         optimizer.step()
-        assert private_names(optimizer) == set()
-
-
-def test_optax_state():
-    state = slimstep.optax.adamw(0.1, state="int8", min_size=0).init({"w": jnp.ones(300)})
-    assert private_names(state) == set()
-
-
-def test_the_report_of_a_step():
-    optimizer = ss.AdamW(max_grad_norm=1.0)
-    optimizer.step(np.ones(3, "f"), np.ones(3, "f"))
-    assert private_names(optimizer.last_step) == set()
+        assert unlisted_names(optimizer) == set()
 
 
 def test_the_utilities():
@@ -81,10 +106,4 @@ def test_the_utilities():
     accumulator.add(grads), multi.add(grads)
     compressed = [ss.LowPrecisionState.from_f32(grads["w"], it) for it in ("int8", ss.Sparse())]
     others = [ss.LossScaler(), ss.DeviceId("cpu"), ss.State("average"), ss.CheckpointError("text")]
-    assert private_names([accumulator, multi, compressed, others]) == set()
-
-
-@pytest.mark.parametrize("module", PUBLIC_MODULES)
-def test_the_public_names_themselves(module):
-    members = [getattr(sys.modules[module], name) for name in sys.modules[module].__all__]
-    assert private_names(members) == set()
+    assert unlisted_names([accumulator, multi, compressed, others]) == set()

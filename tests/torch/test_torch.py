@@ -323,7 +323,7 @@ def test_files_pass_between_torch_and_numpy(tmp_path):
         (lambda d: d["state"][2].update(m=d["state"][2]["m"][1:]), "array 'm'"),
         (lambda d: d["state"][0]["m_scale"][:, 0].fill_(9999), "phase"),
         (lambda d: d["state"][3]["v"].fill_(-1), "negative"),
-        (lambda d: d["param_groups"][0].update(version=3), "upgrade"),
+        (lambda d: d["param_groups"][0].update(version=4), "upgrade"),
         (lambda d: d["param_groups"][0].update(rule="lion"), "lion"),
         (lambda d: d["param_groups"][0].update(step_count=-1), "step_count"),
         (lambda d: d["param_groups"][0]["params"].pop(), "another model's"),

@@ -128,11 +128,6 @@ class StateEncoding:
         """Whether it has no residual, factor or scalar."""
         return not (self.has_residual or self.factors or self.scalars)
 
-    @property
-    def needs_version_2(self) -> bool:
-        """Whether it has anything that the first version of the checkpoint format lacks."""
-        return not self.has_only_moments or any(it.min_bits for it in self.states.values())
-
     @functools.cached_property
     def moments_only(self) -> "StateEncoding":
         """The same without the residual and the factors, which `encode` and `decode` do not touch."""

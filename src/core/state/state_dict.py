@@ -1,7 +1,7 @@
 """An optimizer's state as plain data, and the checks on reading it back."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..arrays import Array, dtype_name, pieces
@@ -16,14 +16,8 @@ from .convert import convert_state, decode_range
 from .layout import SPARSE, StateLayout, array_specs, encoding
 from .param_state import ParamState
 
-#: The format's first version, and the one for what that cannot hold.
-VERSION, LATEST_VERSION = 1, 2
-
-
-def format_version(states: Iterable[ParamState], has_other_rules: bool = False) -> int:
-    """The lowest version that can hold these states, so that earlier releases read all they can."""
-    is_newer = has_other_rules or any(it and it.encoding.needs_version_2 for it in states)
-    return LATEST_VERSION if is_newer else VERSION
+#: The version of the format that is written. Every earlier one is read.
+VERSION = 3
 
 
 def export_state(state: ParamState) -> dict[str, Any]:
@@ -61,7 +55,7 @@ def export_state_dict(
         for it in groups
     ]
     return {
-        "version": format_version(states.values(), any(it.rule is not rule for it in groups)),
+        "version": VERSION,
         "rule": rule.name,
         "step_count": step_count,
         "hyperparameters": export_hyperparameters(rule, values),
@@ -91,10 +85,10 @@ def check_version(version: object) -> None:
     """Raise unless this release reads that version of the format."""
     if not is_count(version) or version == 0:
         raise CheckpointError(f"not a slimstep checkpoint: its version is {version!r}")
-    if version not in (VERSION, LATEST_VERSION):
+    if version > VERSION:
         raise CheckpointError(
             f"the checkpoint has format version {version}, and this slimstep reads up to "
-            f"{LATEST_VERSION}; upgrade slimstep"
+            f"{VERSION}; upgrade slimstep"
         )
 
 

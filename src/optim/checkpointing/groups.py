@@ -1,7 +1,7 @@
 """The parameter groups of a state dict."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,12 +10,10 @@ from ...core.checks import as_items, is_count, unwrap
 from ...core.errors import CheckpointError
 from ...core.options import STATE_OPTIONS, STEP_OPTIONS
 from ...core.rules.rule import Rule
-from ...core.state.param_state import ParamState
 from ...core.state.state_dict import (
     VERSION,
     check_rule,
     check_version,
-    format_version,
     load_hyperparameters,
 )
 from ..group_rules import KEEPS_RULE
@@ -52,17 +50,14 @@ def _export_value(value: Any, is_tuple: bool = False) -> Any:
     return unwrap(value)
 
 
-def add_metadata(
-    rule_of: RuleOf, groups: Sequence[dict[str, Any]], step_count: int, states: Iterable[ParamState]
-) -> None:
+def add_metadata(rule_of: RuleOf, groups: Sequence[dict[str, Any]], step_count: int) -> None:
     """Complete the groups of a state dict that is being exported."""
-    version = format_version(states)
     for group in groups:
         rule = rule_of(group)
         for key, value in group.items():
             if key not in ("params", "param_names"):
                 group[key] = _export_value(value, isinstance(rule.defaults.get(key), tuple))
-        group.update(metadata(rule), step_count=step_count, version=version)
+        group.update(metadata(rule), step_count=step_count)
         if group.get("offload_dir") is not None:
             group["offload_dir"] = os.fsdecode(group["offload_dir"])
         if not isinstance(group.get("state", ""), str):  # Keep it loadable without pickle.

@@ -62,7 +62,7 @@ def export(
             if (entries := optimizer.state.get(param))
         }
         count = optimizer._engine.log.step_count
-        add_metadata(optimizer._rules.of, state["param_groups"], count, states.values())
+        add_metadata(optimizer._rules.of, state["param_groups"], count)
         finish(state)
 
     with optimizer._engine.lock:
@@ -78,7 +78,6 @@ def export_own(optimizer: _Optimizer, torch_export: Callable[[], StateDict]) -> 
         return dcp.empty_pattern(call, optimizer.param_groups)
 
     def finish(state: StateDict) -> None:
-        versions.raise_version(state["param_groups"], optimizer._states().values())
         if call and call.flatten_optimizer_state_dict:
             state["state"] = {n: dcp.flatten_header(it) for n, it in state["state"].items()}
         else:

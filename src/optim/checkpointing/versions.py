@@ -1,13 +1,10 @@
 """Keeps the groups of a state dict in step with those of release 0.1.0."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...core.rules import RULES
-from ...core.state.param_state import ParamState
-from ...core.state.state_dict import LATEST_VERSION
 from ..parameters import Group
-from .casts import fragile_arrays
 
 #: Hyperparameters that rules have gained since.
 _NEW_FLAGS = ("cautious", "ns_dtype", "stacked")
@@ -30,10 +27,3 @@ def restore_new_flags(groups: Sequence[Group], stored: Sequence[Mapping[str, Any
     """Give loaded groups the defaults that slimstep's stored ones leave out."""
     for group, saved in zip(groups, stored):
         group.update({name: it for name, it in _new_flags(saved).items() if name not in saved})
-
-
-def raise_version(groups: Sequence[Group], states: Iterable[ParamState]) -> None:
-    """Scales in float64 are new in version 2."""
-    if any(map(fragile_arrays, {it.encoding for it in states})):
-        for group in groups:
-            group["version"] = LATEST_VERSION

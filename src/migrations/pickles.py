@@ -1,0 +1,47 @@
+"""Reads the pickles of earlier releases, whose classes had other module paths and other fields.
+
+A pickle names each class and function by its module. When one moves, add its old path here.
+"""
+
+import sys
+import types
+from collections.abc import Mapping
+from typing import Any
+
+from ..core import optimizer
+from ..core.gradients import accumulator, replicas, scaler, transforms
+from ..core.options import DEFAULT_OPTIONS, StateConfig
+from ..core.pickling import upgrade_fields
+from ..core.quantization import formats
+from ..core.rules.rule import Rule
+from ..core.runtime import backend
+from ..core.state.low_precision import LowPrecisionState
+from ..core.step.report import StepReport
+
+_TRANSFORMS = ("clip_by_norm", "clip_by_value", "global_norm", "is_finite", "scale_gradient")
+#: For each old module, what pickles look up in it.
+_MOVED: Mapping[str, Mapping[str, Any]] = {
+    "slimstep.core.accumulator": {"GradientAccumulator": accumulator.GradientAccumulator},
+    "slimstep.core.backend": {"DeviceId": backend.DeviceId},
+    "slimstep.core.formats": {"Sparse": formats.Sparse, "State": formats.State},
+    "slimstep.core.gradients": {name: getattr(transforms, name) for name in _TRANSFORMS},
+    "slimstep.core.low_precision": {"LowPrecisionState": LowPrecisionState},
+    "slimstep.core.multi": {"MultiGradients": replicas.MultiGradients},
+    "slimstep.core.report": {"StepReport": StepReport},
+    "slimstep.core.rule": {"Rule": Rule},
+    "slimstep.core.scaler": {"LossScaler": scaler.LossScaler},
+    "slimstep.core.work": {"Storage": StateConfig},
+    "slimstep.optim.state_dicts": {"Live": dict},
+}
+
+
+def register_old_paths() -> None:
+    """Make each old module importable, which is how pickle looks for a class."""
+    for name, members in _MOVED.items():
+        vars(sys.modules.setdefault(name, types.ModuleType(name))).update(members)
+
+
+@upgrade_fields.register
+def _plain_optimizer(instance: optimizer.Optimizer, fields: dict[str, Any]) -> dict[str, Any]:
+    """Give it the defaults of the hyperparameters and options that were added since."""
+    return {**instance.rule.defaults, **DEFAULT_OPTIONS, "_groups": [], **fields}
