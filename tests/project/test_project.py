@@ -117,7 +117,8 @@ def import_graph(source):
 
 #: Each of these imports only those before it.
 CORE_LAYERS = [
-    "errors", "elements", "arrays", "tree", "checks", "locks", "atomic_file", "kernels", "quantization",
+    "errors", "pickling",
+    "elements", "arrays", "tree", "checks", "locks", "atomic_file", "kernels", "quantization",
     "rules", "runtime", "options", "state", "gradients", "step", "constructors", "groups", "optimizer",
     "schedule_free",
 ]  # fmt: skip
