@@ -102,7 +102,9 @@ def test_extreme_values_come_back_as_they_were(subject, format):
     grads[0, :4], grads[1, :5] = [np.nan, np.inf, -np.inf, np.inf], [1, 1, 1, -np.inf, 3]
     grads[0, 256:512], grads[0, 512:768] = np.linspace(-3.3e38, 3.4e38, 256), 1e-34
     got = subject.get(sum_of(subject, format, grads).decode())
-    np.testing.assert_allclose(got, [np.nan, np.inf, -np.inf, np.nan, *grads[:, 4:].sum(0)], rtol=0.3)
+    np.testing.assert_allclose(
+        got, [np.nan, np.inf, -np.inf, np.nan, *grads[:, 4:].sum(0)], rtol=0.3
+    )
 
 
 @pytest.mark.parametrize(

@@ -4,14 +4,14 @@ import fnmatch
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from .options import STATE_OPTIONS, StateConfig
+from .options import STATE_OPTIONS
 from .rules.choice import find_rule, group_defaults, other_rules_options
-from .rules.hyperparameters import default_hyperparameters, validate_hyperparameters
+from .rules.hyperparameters import default_hyperparameters
 from .rules.rule import Rule
 from .state.state_dict import check_rule, group_numbers, load_hyperparameters, stored_group
 
 Group = dict[str, Any]
-#: A group's rule, and all of its hyperparameters and options of the state.
+#: A group's rule, and its settings: all of its hyperparameters, and any options of the state.
 ResolvedGroup = tuple[Rule, Mapping[str, Any]]
 
 
@@ -44,19 +44,8 @@ def resolve(
         if unknown := [key for key in group if key not in known]:
             fallback = f"a parameter group has {unknown[0]!r}; expected some of {sorted(known)}"
             raise ValueError(next(iter(other_rules_options(rule, unknown)), fallback))
-        state = {name: values[name] for name in STATE_OPTIONS}
-        resolved.append((rule, state | group_defaults(rule, own_rule, values) | group))
+        resolved.append((rule, group_defaults(rule, own_rule, values) | group))
     return [*resolved, (own_rule, values)]
-
-
-def state_config(values: Mapping[str, Any]) -> StateConfig:
-    return StateConfig(*map(values.__getitem__, STATE_OPTIONS))
-
-
-def validate(resolved: Sequence[ResolvedGroup]) -> None:
-    for rule, values in resolved:
-        validate_hyperparameters(rule, values)
-        state_config(values)
 
 
 def assign(groups: Sequence[Group], names: Collection[str], complete: bool) -> list[int]:

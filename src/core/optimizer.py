@@ -2,16 +2,15 @@
 
 import contextlib
 import functools
-import inspect
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 from . import groups as grouping
 from . import tree
-from .arrays import Array, bytes_of
-from .checks import float_dtype
+from .arrays import Array
 from .constructors import bind_arguments, declare_arguments
+from .driver import Driver, Parameter
 from .errors import CheckpointError
 from .gradients.accumulator import GradientAccumulator
 from .gradients.replicas import MultiGradients, ReplicaStep
@@ -23,20 +22,18 @@ from .rules import RULES
 from .rules.hyperparameters import (
     default_hyperparameters,
     export_hyperparameters,
-    split_plain_values,
     validate_hyperparameters,
 )
-from .rules.rule import Rule
 from .runtime.backend import DeviceId
 from .runtime.device import Device
 from .runtime.memory import location
 from .runtime.placement import Place
 from .state.convert import decode_state
-from .state.estimate import MemoryEstimate, estimate_state
+from .state.estimate import MemoryEstimate
 from .state.expansion import ExpansionBudget, check_plausible_size
 from .state.layout import SPARSE, StateLayout, format_name, state_layout
-from .state.param_state import ParamState, memory_savings
-from .state.placement import OffloadingLoad
+from .state.param_state import ParamState
+from .state.placement import StateLoad
 from .state.state_dict import (
     SavedGroup,
     check_header,
@@ -46,9 +43,8 @@ from .state.state_dict import (
     export_state_dict,
     restore_state,
 )
-from .step.engine import Engine
-from .step.inputs import GroupConfig, GroupReaders, StepInputs
-from .step.report import StepReport, export_report, may_have_stepped, snapshot_report
+from .step.inputs import GroupConfig, StepInputs
+from .step.report import StepReport, export_report, may_have_stepped
 from .step.signals import DeferredSignals
 from .tree import Tree
 
@@ -57,39 +53,21 @@ _PICKLED_STATES = "_records"
 
 
 def _read_again(
-    parameters: Mapping[str, Any], name: str, header: Mapping[str, Any], device: Device
+    parameters: Mapping[str, Any], name: str, header: Mapping[str, Any], device: Device | None
 ) -> ParamState:
     """A stored state that has been checked, converted as `header` says."""
     layout = StateLayout(header["format"], header["states"], tuple(header["shape"]))
     return restore_state(ParamState(parameters[name]), device, layout, shared=False)
 
 
-def _group_config(resolved: grouping.ResolvedGroup) -> GroupConfig:
-    """It does not check the hyperparameters' ranges, which only a step needs."""
-    rule, values = resolved
-    static = split_plain_values(rule, export_hyperparameters(rule, values)).static
-    return GroupConfig(rule, static, grouping.state_config(values))
-
-
-class Optimizer:
+class Optimizer(Driver):
     """An optimizer for `rule`. Hyperparameters, options and groups are attributes, read at each step."""
-
-    rule: ClassVar[Rule]
-    #: The default of `state`.
-    default_state: ClassVar[str] = "fp32"
-    _arguments: ClassVar[inspect.Signature]
-    __signature__: ClassVar[inspect.Signature | None]
 
     state: StateOption
     min_size: int
     offload: str | None
     offload_dir: str | os.PathLike[str] | None
     master_bits: int | None
-    max_grad_norm: float | None
-    nonfinite: str
-    backend: str | None
-    seed: int
-    capturable: bool
     lr: float
 
     def __init_subclass__(cls) -> None:
@@ -104,13 +82,18 @@ class Optimizer:
         vars(self).update(given)
         vars(self).update(validate_hyperparameters(self.rule, vars(self)))
         self._groups = grouping.copy_groups(groups)
-        grouping.validate(self._resolve_groups())
+        for rule, group in self._resolve_groups():
+            validate_hyperparameters(rule, group)
         StepOptions.of(self)
         self._states: dict[str, ParamState] = {}
-        self._engine, self._assign = Engine(), grouping.Assignment()
-        self._readers = GroupReaders()
+        self._start(0)
+        self._check_state_names()
         #: Names from a checkpoint that have yet to meet the parameters.
         self._unconfirmed: set[str] = set()
+
+    def _start(self, step_count: int) -> None:
+        super()._start(step_count)
+        self._assign = grouping.Assignment()
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -120,19 +103,17 @@ class Optimizer:
     def _resolve_groups(self) -> list[grouping.ResolvedGroup]:
         return grouping.resolve(self._groups, self.rule, vars(self))
 
-    @property
-    def step_count(self) -> int:
-        """The steps taken, not counting any that were skipped."""
-        return self._engine.log.step_count
+    def _parameter_states(self) -> dict[str, ParamState]:
+        return self._states.copy()  # Another thread's step may add to it.
 
     @property
-    def last_step(self) -> StepReport | None:
-        """What the last step did; None before the first."""
-        return snapshot_report(self._engine.report)
+    def _state_defaults(self) -> Mapping[str, Any]:
+        return vars(self)
 
-    @last_step.setter
-    def last_step(self, report: StepReport | None) -> None:
-        self._engine.report = report
+    def _parameters(self, leaves: Mapping[str, Array], complete: bool) -> list[Parameter]:
+        """The leaves of a tree. If they are `complete`, each group's patterns must match some."""
+        numbers = grouping.assign(self._groups, leaves, complete)
+        return [Parameter(name, name, at, leaves[name]) for name, at in zip(leaves, numbers)]
 
     def step(self, params: Tree, grads: Tree, *, scaler: LossScaler | None = None) -> Tree:
         """Update the parameters, in place where they are writable, and return them.
@@ -193,7 +174,7 @@ class Optimizer:
         if self._unconfirmed:
             self._confirm(params, grads)
         groups = enumerate(self._resolve_groups())
-        read = [self._readers[at, rule].read(own, DEFAULT_OPTIONS) for at, (rule, own) in groups]
+        read = [self._read_group(number, *group) for number, group in groups]
         configs, scalars = map(list, zip(*read))
         inputs = StepInputs(
             names=names,
@@ -238,14 +219,6 @@ class Optimizer:
                 raise KeyError(f"no state for {name!r}; there is for {list(self._states)[:10]}")
             return decode_state(self._states[name])
 
-    def memory_usage(self) -> int:
-        """The bytes that the state holds, scales and indices included."""
-        return sum(state.nbytes for state in list(self._states.values()))
-
-    def memory_savings_vs_fp32(self) -> float:
-        """The fraction of float32 state's bytes that is saved; 0.0 before there is any state."""
-        return memory_savings(list(self._states.values()))
-
     def estimate_memory(
         self, params: Tree, accumulator: GradientAccumulator | None = None
     ) -> MemoryEstimate:
@@ -254,25 +227,14 @@ class Optimizer:
         Only each leaf's `shape` and `dtype` are read. With an `accumulator`, its sums are the
         gradients.
         """
-        configs, leaves = list(map(_group_config, self._resolve_groups())), tree.flatten(params)
-        numbers = grouping.assign(self._groups, leaves, complete=True)
-        total, seen = MemoryEstimate(), set()
-        for (name, param), number in zip(leaves.items(), numbers):
-            rule, static, config = configs[number]
-            # One array under two names is one weight. One description may stand for many.
-            if location(param, None) is not None and id(param) in seen:
-                continue
-            seen.add(id(param))
-            shape, dtype = tuple(param.shape), float_dtype(param, f"parameter {name!r}")
-            layout = state_layout(rule, static, shape, dtype, config, name=name, param=param)
-            total += MemoryEstimate(weights=bytes_of(param))
-            total += estimate_state(name, layout, config.offload is not None)
-            total += (
-                accumulator._store.estimate(accumulator._layout(param))
-                if accumulator
-                else MemoryEstimate(gradients=bytes_of(param))
-            )
-        return total
+        # One array under two names is one weight. One description may stand for many.
+        distinct: dict[object, Parameter] = {}
+        for it in self._parameters(tree.flatten(params), complete=True):
+            distinct.setdefault(it.name if location(it.array, None) is None else id(it.array), it)
+        if accumulator is None:
+            return self._estimate(distinct.values(), None)
+        store, layout_of = accumulator._store, accumulator._layout
+        return self._estimate(distinct.values(), lambda it: store.estimate(layout_of(it.array)))
 
     def _export(self) -> dict[str, Any]:
         """A state dict that shares the arrays. Use it while holding the engine's lock."""
@@ -303,19 +265,15 @@ class Optimizer:
         with self._engine.lock:
             values, groups = grouping.load_groups(self._groups, self.rule, vars(self), stored)
             resolved = grouping.resolve(groups, self.rule, vars(self) | values)
-            parameters, configs = stored["parameters"], list(map(_group_config, resolved))
+            parameters, configs = stored["parameters"], [self._group_config(*it) for it in resolved]
             numbers = grouping.assign(groups, parameters.keys(), complete=False)
-            states, load, budget = {}, OffloadingLoad(), ExpansionBudget()
-            for (name, entries), config in zip(
-                parameters.items(), map(configs.__getitem__, numbers)
-            ):
-                state = self._import(name, entries, config, shared, budget)
-                device, offload = state.device(), config.state.placement
-                if offload and device and entries["format"] != SPARSE:
-                    read = functools.partial(_read_again, parameters, name, state.header, device)
-                    load.check(name, state, read, Place(device, offload), {})
-                else:
-                    states[name] = state
+            load, budget = StateLoad(), ExpansionBudget()
+            for (name, entries), number in zip(parameters.items(), numbers):
+                state = self._import(name, entries, configs[number], shared, budget)
+                device, offload = state.device(), configs[number].state.placement
+                read = functools.partial(_read_again, parameters, name, state.header, device)
+                place = Place(device, offload) if device and entries["format"] != SPARSE else None
+                load.add(name, state, read, place, {})
             missing = self._states.keys() - parameters.keys()
             if missing and (unknown := parameters.keys() - self._seen_names()):
                 raise CheckpointError(
@@ -326,9 +284,9 @@ class Optimizer:
             with DeferredSignals():
                 for old, new in zip([vars(self), *self._groups], [values, *groups]):
                     old.update(new)
-                self._states, self._unconfirmed = states, set(parameters)
+                self._states, self._unconfirmed = {}, set(parameters)
                 self._engine.reset(stored["step_count"])
-                states.update(load.finish())
+                self._states.update(load.finish())
 
     def _seen_names(self) -> set[str]:
         """The parameters that steps have been given, with or without gradients."""
@@ -362,7 +320,7 @@ class Optimizer:
     def __getstate__(self) -> dict[str, Any]:
         with self._engine.lock:
             state = vars(self).copy()
-            del state["_readers"], state["_assign"], state["_states"]
+            del state["_readers"], state["_checked_formats"], state["_assign"], state["_states"]
             # A built-in rule goes by its name, as pickles name only what is public.
             state["_groups"] = [
                 group | {"rule": rule.name} if rule is RULES.get(rule.name) else group
@@ -374,15 +332,10 @@ class Optimizer:
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         state = upgrade_fields(self, dict(state))
         states = {name: ParamState(it) for name, it in state.pop(_PICKLED_STATES).items() if it}
-        report, engine = state.pop("last_step"), Engine(state["_engine"])
-        engine.report = StepReport(*report) if isinstance(report, tuple) else report
-        vars(self).update(
-            state,
-            _states=states,
-            _engine=engine,
-            _readers=GroupReaders(),
-            _assign=grouping.Assignment(),
-        )
+        report, step_count = state.pop("last_step"), state.pop("_engine")
+        vars(self).update(state, _states=states)
+        self._start(step_count)
+        self._engine.report = StepReport(*report) if isinstance(report, tuple) else report
 
     def __repr__(self) -> str:
         names = {**default_hyperparameters(self.rule), **DEFAULT_OPTIONS}

@@ -3,12 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from . import groups as grouping
 from . import tree
 from .arrays import Array
 from .optimizer import Optimizer
-from .runtime.device import chosen_backend
-from .state.averaging import NOT_TRAINING, check_movable, move_weight
+from .state.averaging import NOT_TRAINING
 from .step.signals import DeferredSignals
 from .tree import Tree
 
@@ -27,23 +25,17 @@ class ScheduleFreeOptimizer(Optimizer):
         return self._switch(params, training=False)
 
     def _switch(self, params: Tree, training: bool) -> Tree:
-        leaves, resolved = tree.flatten(params), self._resolve_groups()
+        leaves = tree.flatten(params)
         with self._engine.lock, DeferredSignals():
             if training == self._is_training:
                 return params
-            states = {name: it for name, it in self._states.items() if "lead" in it}
-            for name, state in states.items():
-                if name not in leaves:
-                    raise ValueError(
-                        f"parameter {name!r} has been stepped; expected it in the tree"
-                    )
-                check_movable(name, leaves[name], state)
-            moved, backend = dict(leaves), chosen_backend(self.backend)
-            for name, number in zip(states, grouping.assign(self._groups, states, complete=False)):
-                beta1 = resolved[number][1]["betas"][0]
-                moved[name] = move_weight(leaves[name], states[name], beta1, not training, backend)
+            if missing := self._states.keys() - leaves.keys():
+                raise ValueError(
+                    f"parameter {min(missing)!r} has been stepped; expected it in the tree"
+                )
+            moved = self._move_weights(self._parameters(leaves, complete=False), not training)
             self._is_training = training
-            return tree.updated(params, list(leaves.values()), list(moved.values()))
+            return tree.updated(params, list(leaves.values()), list((leaves | moved).values()))
 
     def _step(self, *args: Any, **options: Any) -> list[Array]:
         if not self._is_training:

@@ -1,19 +1,20 @@
 """The torch.optim.Optimizer that steps with slimstep's engine."""
 
 import functools
-import inspect
 import operator
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import torch
 from torch.optim.optimizer import ParamsT
 
 from ..core.constructors import bind_arguments, declare_arguments
+from ..core.driver import Driver
 from ..core.gradients.store import GradientFormat, GradientStore
+from ..core.groups import ResolvedGroup
 from ..core.locks import FIRST_USE_LOCK
-from ..core.options import STATE_OPTIONS, STEP_OPTIONS, StateConfig, StepOptions
+from ..core.options import STATE_OPTIONS, STEP_OPTIONS, StepOptions
 from ..core.quantization.rounding import noise_key
 from ..core.rules.choice import group_defaults
 from ..core.rules.hyperparameters import (
@@ -25,12 +26,11 @@ from ..core.rules.rule import Rule, matrix_shape
 from ..core.runtime.executor import Scalars
 from ..core.state.convert import decode_state
 from ..core.state.estimate import MemoryEstimate
-from ..core.state.param_state import ParamState, memory_savings
+from ..core.state.param_state import ParamState
 from ..core.step.engine import Engine
-from ..core.step.inputs import GroupConfig, GroupReaders, StepInputs
-from ..core.step.report import StepReport, snapshot_report
+from ..core.step.inputs import GroupConfig, StepInputs
 from ..migrations.torch_pickles import upgrade_torch_fields
-from . import layouts, locality, meta_tensors
+from . import meta_tensors
 from .capture import refuse_frozen_schedules
 from .checkpointing import files, persistence, state_dicts, to_torch
 from .checkpointing.groups import metadata
@@ -40,31 +40,25 @@ from .hooks.accumulation import AccumulationHooks
 from .hooks.backward import BackwardHooks
 from .hooks.step_gate import StepGate
 from .options import check_step_options, translate
-from .parameters import list_parameters, look_up_states, names_by_group
+from .parameters import (
+    describe_parameter,
+    distinct_parameters,
+    list_parameters,
+    look_up_states,
+    names_by_group,
+)
 
 _GRAD = operator.attrgetter("grad")
 _OUR_STATES = {ParamState, type(None)}
 
 
-class Optimizer(torch.optim.Optimizer):
+class Optimizer(torch.optim.Optimizer, Driver):
     """The base of every torch optimizer here. For a rule of your own, subclass it and set `rule`.
 
     A parameter group may set `rule`, `state`, `min_size`, `offload`, `offload_dir` and `master_bits`
     as well as hyperparameters. The other options, such as `max_grad_norm`, are attributes of the
     optimizer.
     """
-
-    rule: ClassVar[Rule]
-    #: The default of `state`.
-    default_state: ClassVar[str] = "fp32"
-    _arguments: ClassVar[inspect.Signature]
-    __signature__: ClassVar[inspect.Signature | None]
-
-    max_grad_norm: float | None
-    nonfinite: str
-    backend: str | None
-    seed: int
-    capturable: bool
 
     def __init_subclass__(cls) -> None:
         declare_arguments(cls, Optimizer, "params")
@@ -93,19 +87,23 @@ class Optimizer(torch.optim.Optimizer):
         self._start(0)
         defaults = {name: given[name] for name in default_hyperparameters(self.rule)}
         super().__init__(params, defaults | metadata(self.rule))
+        self._check_state_names()
 
     def _start(self, step_count: int) -> None:
         slices.find_fsdp1()
         self._has_stepped = False
-        self._engine = Engine(step_count)
+        super()._start(step_count)
         self._gate = StepGate(self._engine.lock)
         self._backward_hooks: BackwardHooks | AccumulationHooks | None = None
-        self._readers = GroupReaders()
         #: Whether it has been given any of a model's own parameters, and not only plain tensors.
         self._had_parameters = False
 
-    def _state_config(self, group: Mapping[str, Any]) -> StateConfig:
-        return StateConfig(*(group.get(name, it) for name, it in self._state_options.items()))
+    @property
+    def _state_defaults(self) -> Mapping[str, Any]:
+        return self._state_options
+
+    def _resolve_groups(self) -> list[ResolvedGroup]:
+        return [(self._rules.of(group), group) for group in self.param_groups]
 
     def _is_of_other_rule(self, group: Any) -> bool:
         return chooses_rule(group) and self._rules.choose(group, is_mixed=True) is not self.rule
@@ -120,10 +118,7 @@ class Optimizer(torch.optim.Optimizer):
             return super().add_param_group(param_group)  # It raises.
         check_step_options(self, param_group)
         rule = self._rules.choose(param_group, self._is_mixed)
-        state = self._state_options["state"]
-        group = translate(
-            rule, state if isinstance(state, str) else self.default_state, param_group
-        )
+        group = translate(rule, self._default_format, param_group)
         group = param_group | self._group_defaults(rule, param_group) | group | metadata(rule)
         group |= {KEEPS_RULE: True} if chooses_rule(param_group) else {}
         static = split_hyperparameters(rule, group).static
@@ -156,20 +151,6 @@ class Optimizer(torch.optim.Optimizer):
             for name, param in zip(names, group["params"]):
                 if param.requires_grad and not torch.nn.parameter.is_lazy(param):
                     matrix_shape(rule, static, tuple(param.shape), name)
-
-    @property
-    def step_count(self) -> int:
-        """The steps taken, not counting any that were skipped."""
-        return self._engine.log.step_count
-
-    @property
-    def last_step(self) -> StepReport | None:
-        """What the last step did; None before the first."""
-        return snapshot_report(self._engine.report)
-
-    @last_step.setter
-    def last_step(self, report: StepReport | None) -> None:
-        self._engine.report = report
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update each parameter that has a gradient. Returns what `closure` does, if given."""
@@ -213,7 +194,7 @@ class Optimizer(torch.optim.Optimizer):
             with torch.inference_mode(False):
                 return self._apply(engine, names, params, groups, group_numbers, sums, divisor)
         options = StepOptions.of(self)
-        configs, scalars = map(list, zip(*map(self._read_group, group_numbers)))
+        configs, scalars = map(list, zip(*map(self._read_numbered_group, group_numbers)))
         if not self._has_stepped:  # The model may have been wrapped since the optimizer was made.
             slices.find_fsdp1()
             self._has_stepped = True
@@ -234,12 +215,6 @@ class Optimizer(torch.optim.Optimizer):
                 if grads[index] is not None and meta_tensors.is_meta_or_fake(parts[index]):
                     self._step_meta(name, param, states[index], configs[group])
                     grads[index] = None
-        new_states: list[ParamState] = []
-
-        def store(index: int, state: ParamState) -> None:
-            self._store_state(params[index], state)
-            new_states.append(state)
-
         inputs = StepInputs(
             names=names,
             params=parts,
@@ -250,28 +225,26 @@ class Optimizer(torch.optim.Optimizer):
             configs=configs,
             scalars=scalars,
             options=options,
-            store=store,
+            store=lambda index, state: self._store_state(params[index], state),
             divisor=divisor,
         )
         engine.step(inputs)
-        if new_states:
-            locality.compact(locality.small_tensors(new_states))
         return None
 
     def _step_meta(
         self, name: str, param: Any, state: ParamState | None, config: GroupConfig
     ) -> None:
-        layout = layouts.layout_of(name, param, *config)
+        layout = describe_parameter(name, param).layout(config)
         step, key = state["step"] + 1 if state else 1, noise_key(self.seed, name)
         part = sharding.to_local(param)
         self._store_state(param, meta_tensors.meta_state(part, layout, step, key))
 
-    def _read_group(self, number: int) -> tuple[GroupConfig, Scalars]:
+    def _read_numbered_group(self, number: int) -> tuple[GroupConfig, Scalars]:
         group = self.param_groups[number]
         rule = self._rules.of(group)
         if rule is not self.rule:
             follow_cycled_momentum(group, rule, self.defaults)
-        return self._readers[number, rule].read(group, self._state_options)
+        return self._read_group(number, rule, group)
 
     def _own_state(self, name: str, param: Any, group: Mapping[str, Any]) -> ParamState | None:
         """A parameter's state, imported first if others put it there, as ZeRO and Lightning do."""
@@ -282,7 +255,7 @@ class Optimizer(torch.optim.Optimizer):
             state = self.state[param] = self._import(name, state, param, group)
         return state or None
 
-    def _states(self) -> dict[Any, ParamState]:
+    def _parameter_states(self) -> dict[Any, ParamState]:
         """The state of each parameter that has any."""
         with self._engine.lock:
             for name, param, group in zip(*list_parameters(self.param_groups)):
@@ -339,12 +312,10 @@ class Optimizer(torch.optim.Optimizer):
     def _allocate_offloaded(self) -> None:
         """Make all missing offloaded state at once, for steps that take a parameter at a time."""
         if any(self._state_config(group).offload for group in self.param_groups):
-            planned = layouts.plan_states(self._rules.of, self.param_groups, self._state_config)
-            present = self._states()
-            missing = [it for it in planned if it.param not in present]
             with torch.inference_mode(False):
-                for it in layouts.allocate_offloaded(missing, self.seed, self.backend).items():
-                    self._store_state(*it)
+                states = self._new_offloaded_states(distinct_parameters(self.param_groups))
+            for param, state in states.items():
+                self._store_state(param, state)
 
     def estimate_memory(self) -> MemoryEstimate:
         """This process's bytes of weights, gradients, state and offloaded arrays, once it trains.
@@ -352,27 +323,18 @@ class Optimizer(torch.optim.Optimizer):
         It allocates nothing, and works on meta tensors. Call it under `accumulate_in_backward` or
         `step_in_backward` to count their gradients.
         """
-        planned = layouts.plan_states(self._rules.of, self.param_groups, self._state_config)
-        hooks = self._backward_hooks
-        return layouts.estimate_memory(planned, hooks._estimate if hooks else None)
+        hooks, parameters = self._backward_hooks, distinct_parameters(self.param_groups)
+        return self._estimate(parameters, (lambda it: hooks._estimate(it.key)) if hooks else None)
 
     def moments(self, param: torch.Tensor | str) -> dict[str, torch.Tensor]:
         """A parameter's state by name ("m", "v"), decoded. For a DTensor, this process's shard."""
         names, params, _ = list_parameters(self.param_groups)
         tensor = dict(zip(names, params)).get(param) if isinstance(param, str) else param
         with self._engine.lock:
-            if tensor not in (states := self._states()):
+            if tensor not in (states := self._parameter_states()):
                 what = repr(param) if isinstance(param, str) else "that tensor"
                 raise KeyError(f"no state for {what}")
             return decode_state(states[tensor])
-
-    def memory_usage(self) -> int:
-        """The bytes that this process's state holds, scales and indices included."""
-        return sum(state.nbytes for state in self._states().values())
-
-    def memory_savings_vs_fp32(self) -> float:
-        """The fraction of float32 state's bytes that is saved; 0.0 before there is any state."""
-        return memory_savings(self._states().values())
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and plain values only. State stays compressed and, as in torch, is not copied."""
@@ -402,7 +364,7 @@ class Optimizer(torch.optim.Optimizer):
 
         def export() -> dict[str, Any]:
             self._gate.wait_for_end()
-            states = self._states()
+            states = self._parameter_states()
             for device in {param.device for param in states if param.is_cuda}:
                 torch.cuda.synchronize(device)  # The last step may be running on another stream.
             return files.export_file(self._rules, self.param_groups, states, self.step_count)

@@ -5,6 +5,9 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ..core.driver import Parameter
+from .distributed.sharding import shard_of, to_local
+
 Group = dict[str, Any]
 
 #: "0", "1" and so on. The list is replaced when it grows, as threads share it.
@@ -43,6 +46,21 @@ def list_parameters(param_groups: Sequence[Group]) -> Parameters:
     if "param_names" in param_groups[0] and len(set(names)) < len(names):
         names = _number_names(0, len(tensors))  # Two modules may each have a "weight".
     return Parameters(names, tensors, groups)
+
+
+def describe_parameter(name: str, param: Any, group: int = 0) -> Parameter:
+    """A parameter as the driver takes it."""
+    return Parameter(param, name, group, to_local(param), shard_of(param), param.requires_grad)
+
+
+def distinct_parameters(param_groups: Sequence[Group]) -> list[Parameter]:
+    """The parameters as the driver takes them, with tied weights only under their first name."""
+    distinct: dict[object, Parameter] = {}
+    for it in map(describe_parameter, *list_parameters(param_groups)):
+        x = it.array  # A meta tensor has no address, so there tied weights are one object.
+        identity = (x.device, x.data_ptr(), x.shape, x.stride()) if x.data_ptr() else id(it.key)
+        distinct.setdefault(identity, it)
+    return list(distinct.values())
 
 
 def names_by_group(param_groups: Sequence[Group]) -> list[list[str]]:

@@ -4,14 +4,12 @@ from typing import Any
 
 import torch
 
-from ..core.runtime.device import chosen_backend
 from ..core.runtime.executor import Scalars
-from ..core.state.averaging import NOT_TRAINING, check_movable, move_weight
+from ..core.state.averaging import NOT_TRAINING
 from ..core.step.inputs import GroupConfig
 from ..core.step.signals import DeferredSignals
-from .distributed.sharding import to_local
 from .optimizer import Optimizer
-from .parameters import list_parameters
+from .parameters import describe_parameter, list_parameters
 
 
 class ScheduleFreeOptimizer(Optimizer):
@@ -33,20 +31,13 @@ class ScheduleFreeOptimizer(Optimizer):
     def _switch(self, training: bool) -> None:
         with self._engine.lock, DeferredSignals(), torch.inference_mode(False):
             self._gate.wait_for_end()
-            states, moves = self._states(), {}
-            for name, param, number in zip(*list_parameters(self.param_groups)):
-                group = self.param_groups[number]
-                if group["train_mode"] != training and "lead" in states.get(param, ()):
-                    check_movable(name, to_local(param), states[param])
-                    moves[param] = float(group["betas"][0])
-            backend = chosen_backend(self.backend)
-            for param, beta1 in moves.items():
-                move_weight(to_local(param), states[param], beta1, not training, backend)
-            torch.autograd.graph.increment_version(list(moves))
+            parameters = map(describe_parameter, *list_parameters(groups := self.param_groups))
+            moving = [it for it in parameters if groups[it.group]["train_mode"] != training]
+            torch.autograd.graph.increment_version(list(self._move_weights(moving, not training)))
             for group in self.param_groups:
                 group["train_mode"] = training
 
-    def _read_group(self, number: int) -> tuple[GroupConfig, Scalars]:
+    def _read_numbered_group(self, number: int) -> tuple[GroupConfig, Scalars]:
         if not self.param_groups[number]["train_mode"]:
             raise RuntimeError(NOT_TRAINING)
-        return super()._read_group(number)
+        return super()._read_numbered_group(number)

@@ -9,9 +9,8 @@ from ..core.quantization.rounding import noise_key
 from ..core.runtime.device import device_of
 from ..core.state.convert import convert_state, zero_arrays
 from ..core.state.param_state import ParamState, new_state
-from . import layouts
-from .distributed.sharding import to_local
 from .optimizer import Optimizer
+from .parameters import distinct_parameters
 
 
 class SharedState(Optimizer):
@@ -21,15 +20,14 @@ class SharedState(Optimizer):
         """Make all state now, in shared memory. As in torch, each process counts its own steps."""
         with self._engine.lock, torch.inference_mode(False):
             self._gate.wait_for_end()
-            planned = layouts.plan_states(self._rules.of, self.param_groups, self._state_config)
-            old, new = self._states(), {}
-            for name, param, layout, offload in planned:
-                if layout is None:
-                    continue
+            configs, old, new = self._group_configs(), self._parameter_states(), {}
+            for it in filter(lambda it: it.is_trained, distinct_parameters(self.param_groups)):
+                name, param, layout = it.name, it.key, it.layout(configs[it.group])
+                offload = configs[it.group].state.offload
                 if offload or isinstance(layout.format, Sparse):
                     kind = "offloaded" if offload else "Sparse"
                     raise ValueError(f"parameter {name!r}: {kind} state cannot be shared")
-                device = device_of(to_local(param))
+                device = device_of(it.array)
                 if param in old:
                     new[param] = convert_state(device, old[param], layout)
                     new[param].update(old[param].extras)

@@ -15,7 +15,6 @@ from torch.optim import lr_scheduler
 import slimstep as ss
 import slimstep.optim as slim
 from slimstep.backends import registry
-from slimstep.optim import locality
 
 BACKENDS = pytest.mark.parametrize("backend", [None, "portable"])
 GUARDS = pytest.mark.parametrize(
@@ -259,28 +258,6 @@ def test_groups_and_schedulers_need_no_new_kernel_or_plan(lr, schedule, install)
         plans.append(count_calls(lambda: train(optimizer, params, 1), "compile_step"))
         scheduler.step()
     assert len(kernels) == 1 and plans == [1] + [0] * 7
-
-
-def test_many_small_state_tensors_are_gathered_and_keep_their_values(monkeypatch):
-    gather, moved = locality.compact, []
-
-    def watched(places):
-        old = [state[name] for state, name in places]
-        gather(places)
-        moved.append(sum(state[name] is not x for (state, name), x in zip(places, old)))
-
-    def run(kind):
-        params = [nn.Parameter(torch.arange(float(size))) for size in range(1, 81)]
-        optimizer = kind(params, lr=0.1)
-        torch.manual_seed(0)
-        train(optimizer, params)
-        optimizer.load_state_dict(optimizer.state_dict())
-        train(optimizer, params)
-        return torch.cat(params)
-
-    monkeypatch.setattr(locality, "compact", watched)
-    torch.testing.assert_close(run(slim.AdamW), run(torch.optim.AdamW))
-    assert moved == [2 * 80, 2 * 80]  # Both moments, after the first step and after the load.
 
 
 def grouped(count):

@@ -119,8 +119,8 @@ def import_graph(source):
 CORE_LAYERS = [
     "errors", "pickling",
     "elements", "arrays", "tree", "checks", "locks", "atomic_file", "kernels", "quantization",
-    "rules", "runtime", "options", "state", "gradients", "step", "constructors", "groups", "optimizer",
-    "schedule_free",
+    "rules", "runtime", "options", "state", "gradients", "step", "constructors", "groups",
+    "driver", "optimizer", "schedule_free",
 ]  # fmt: skip
 
 

@@ -113,7 +113,7 @@ class StateEncoding:
     @functools.cached_property
     def buffers(self) -> dict[str, Buffer]:
         """All arrays of the state, with any that extend the weights."""
-        buffers = {}
+        buffers: dict[str, Buffer] = {}
         for name in (*self.states, *self.factors):
             buffers |= self.buffers_of(name)
         return buffers | ({RESIDUAL: Buffer("int8")} if self.has_residual else {})
@@ -235,7 +235,7 @@ class StateEncoding:
             rescaled = root_codec.rescale_ratio(ops, ratio, root)
             return codec.encode_within(ops, rescaled, ratio, noise[name])
 
-        stored = {}
+        stored: dict[str, Array] = {}
         for name in coded:
             reference = self.reference_state(name)
             parts = encode_relative(name, reference) if reference else encode_absolute(name)

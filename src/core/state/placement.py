@@ -76,27 +76,31 @@ class _Pending(NamedTuple):
     targets: dict[str, Array]
 
 
-class OffloadingLoad:
-    """Loads offloaded state with only one parameter's in ordinary memory at a time.
+class StateLoad:
+    """Takes in the states of a checkpoint, and changes nothing until all have been checked.
 
-    Each is read twice: by `check`, and after `reserve` by `finish`, which has no more reason to fail.
-    The old state can be dropped before that.
+    Call `add` for each parameter, then `reserve`. After those `finish` has no more reason to fail,
+    so the old state can be dropped first. An offloaded state is read again there, so that only one
+    parameter's is in ordinary memory at a time.
     """
 
     def __init__(self) -> None:
+        self._states: dict[Hashable, ParamState] = {}
         self._pending: dict[Hashable, _Pending] = {}
         self._arenas: dict[Place, Arena] = {}
 
-    def check(
+    def add(
         self,
         key: Hashable,
         state: ParamState,
         read: Callable[[], ParamState],
-        place: Place,
+        place: Place | None,
         aliased: Mapping[str, Array],
     ) -> None:
         """`state` is what `read` gives. `aliased` has old arrays that the checkpoint shares."""
-        assert place.offload
+        if not (place and place.offload):
+            self._states[key] = state
+            return
         specs = {name: (size_of(x), dtype_name(x)) for name, x in state.arrays.items()}
         targets = {
             name: x
@@ -108,12 +112,13 @@ class OffloadingLoad:
         self._pending[key] = _Pending(read, place, specs, targets)
 
     def reserve(self) -> None:
+        """Get the memory for all offloaded states, or raise."""
         self._arenas = reserve((it.place, it.specs.values()) for it in self._pending.values())
 
     def finish(self) -> dict[Any, ParamState]:
-        states = {}
+        """Return each state in its place."""
         for key, (read, place, specs, targets) in self._pending.items():
             targets |= {name: self._arenas[place].zeros(spec) for name, spec in specs.items()}
-            states[key] = state = read()
+            self._states[key] = state = read()
             state.update({name: _fill(x, state[name]) for name, x in targets.items()})
-        return states
+        return self._states

@@ -59,9 +59,12 @@ class GroupReader:
         self._result: tuple[GroupConfig, Scalars]
 
     def read(
-        self, group: Mapping[str, Any], defaults: Mapping[str, Any]
+        self,
+        group: Mapping[str, Any],
+        defaults: Mapping[str, Any],
+        state_config: Callable[[Mapping[str, Any]], StateConfig],
     ) -> tuple[GroupConfig, Scalars]:
-        """`defaults` has the state options that `group` may lack."""
+        """`defaults` has the state options that `group` may lack, and `state_config` reads them."""
         state = [group.get(name, defaults[name]) for name in STATE_OPTIONS]
         values = *map(group.get, self._defaults, self._defaults.values()), *state
         if self._seen and all(map(operator.is_, values, self._seen)):
@@ -72,9 +75,11 @@ class GroupReader:
         if lr_stays:  # Reading it might wait for a GPU, so the plan decides whether to.
             given["lr"] = self.rule.defaults["lr"]
         static, scalars = split_hyperparameters(self.rule, given)
-        config = GroupConfig(self.rule, static, StateConfig(*state))
+        config = GroupConfig(self.rule, static, state_config(group))
         self._result = config, {**scalars, "lr": lr} if lr_stays else scalars
-        if not lr_stays and all(map(_is_immutable, given.values())):
+        # A dict of formats can change without being replaced.
+        is_constant = not (lr_stays or isinstance(config.state.state, dict))
+        if is_constant and all(map(_is_immutable, given.values())):
             self._seen = values
         return self._result
 

@@ -8,8 +8,7 @@ import torch
 from ...core.runtime.device import chosen_backend, device_of
 from ...core.runtime.placement import Offload, Place
 from ...core.state.param_state import ParamState
-from ...core.state.placement import OffloadingLoad
-from .. import locality
+from ...core.state.placement import StateLoad
 from ..distributed.sharding import to_local
 from ..meta_tensors import is_meta_or_fake
 
@@ -27,14 +26,13 @@ def _aliased_arrays(old: object, entries: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-class StateLoad:
+class TensorStateLoad:
     """Call `check` for each parameter, then `reserve`. After those, `finish` gives the states."""
 
     def __init__(self, old: Mapping[Any, Any], backend: str | None) -> None:
         self._old, self._backend = old, chosen_backend(backend)
-        self._states: dict[Any, ParamState] = {}
         self._extras: dict[Any, Any] = {}
-        self._offloading = OffloadingLoad()
+        self._load = StateLoad()
         #: The most steps that any parameter has taken.
         self.step_count = 0
 
@@ -54,18 +52,16 @@ class StateLoad:
             self._extras[param] = state
             return
         self.step_count = max(self.step_count, state["step"])
-        if offload is None or is_meta_or_fake(to_local(param)):
-            self._states[param] = state
-            return
-        place = Place(device_of(to_local(param), self._backend), offload)
-        aliased = _aliased_arrays(self._old.get(param), entries)
-        self._offloading.check(param, state, lambda: convert(stored[key]), place, aliased)
+        place, aliased = None, {}
+        if offload and not is_meta_or_fake(to_local(param)):
+            place = Place(device_of(to_local(param), self._backend), offload)
+            aliased = _aliased_arrays(self._old.get(param), entries)
+        self._load.add(param, state, lambda: convert(stored[key]), place, aliased)
 
     def reserve(self) -> None:
         self._old = {}
-        locality.compact(locality.small_tensors(self._states.values()))
-        self._offloading.reserve()
+        self._load.reserve()
 
     def finish(self) -> dict[Any, Any]:
         with torch.inference_mode(False):
-            return self._extras | self._states | self._offloading.finish()
+            return self._extras | self._load.finish()

@@ -14,7 +14,7 @@ from ..hooks.step_gate import StepGate
 from ..parameters import Group, list_parameters
 from . import dcp, state_dicts, versions
 from .groups import add_metadata, load_groups, without_state
-from .loading import StateLoad
+from .loading import TensorStateLoad
 
 StateDict = dict[str, Any]
 
@@ -38,7 +38,7 @@ class _Optimizer(Protocol):
 
     def _state_config(self, group: Mapping[str, Any]) -> StateConfig: ...
 
-    def _states(self) -> dict[Any, ParamState]: ...
+    def _parameter_states(self) -> dict[Any, ParamState]: ...
 
     def _import(
         self, name: str, entries: Any, param: Any, group: Mapping[str, Any]
@@ -54,7 +54,10 @@ def export(
     """A state dict with each state as `export_param` gives it. `finish` runs before users' hooks."""
 
     def replace(_: object, state: StateDict) -> None:
-        states, params = optimizer._states(), list_parameters(optimizer.param_groups).tensors
+        states, params = (
+            optimizer._parameter_states(),
+            list_parameters(optimizer.param_groups).tensors,
+        )
         numbers = [number for group in state["param_groups"] for number in group["params"]]
         state["state"] = {
             number: export_param(states[param], param) if param in states else dict(entries)
@@ -91,7 +94,7 @@ def load(
     optimizer: _Optimizer, torch_load: Callable[[StateDict], None], state_dict: object
 ) -> None:
     """Load a state dict of any library. On an error nothing has changed."""
-    signals, loading = DeferredSignals(), StateLoad(optimizer.state, optimizer.backend)
+    signals, loading = DeferredSignals(), TensorStateLoad(optimizer.state, optimizer.backend)
 
     def convert(name: str, param: Any, group: Group, is_ours: bool, entries: Any) -> Any:
         if is_ours and state_dicts.is_only_extras(entries):

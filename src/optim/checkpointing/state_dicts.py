@@ -23,6 +23,7 @@ from ...core.state.state_dict import (
     export_state,
     restore_state,
 )
+from ...core.step.inputs import GroupConfig
 from ..distributed.sharding import (
     factor_like,
     is_dtensor,
@@ -35,8 +36,8 @@ from ..distributed.sharding import (
 from ..distributed.slices import is_fsdp1
 from ..importers.migrate import import_foreign_state
 from ..importers.origins import is_foreign_key
-from ..layouts import layout_of
 from ..meta_tensors import is_meta_or_fake, meta_state
+from ..parameters import describe_parameter
 from . import casts, dcp
 from .elements import encode_floats, from_elements, to_elements
 from .rows import Grid, export_dtype, from_rows, to_rows
@@ -205,7 +206,10 @@ def import_param_state(
         raise CheckpointError(f"the state of {name!r} is {type(entries).__name__}; expected a dict")
     part, hyperparameters = to_local(param), export_hyperparameters(rule, group)
     static = split_plain_values(rule, hyperparameters).static
-    layout, key = layout_of(name, param, rule, static, state_config), noise_key(seed, name)
+    layout, key = (
+        describe_parameter(name, param).layout(GroupConfig(rule, static, state_config)),
+        noise_key(seed, name),
+    )
     if is_meta_or_fake(part):
         step = entries.get("step", 0)
         step = 0 if torch.is_tensor(step) and is_meta_or_fake(step) else int(step)

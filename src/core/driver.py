@@ -1,0 +1,201 @@
+"""What an optimizer does whatever its front end: groups, steps, estimates and moving to the average."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+from .arrays import Array, bytes_of
+from .checks import float_dtype
+from .groups import ResolvedGroup
+from .options import STATE_OPTIONS, StateConfig
+from .quantization.formats import check_state_names, parse_states
+from .quantization.rounding import noise_key
+from .rules.hyperparameters import export_hyperparameters, split_plain_values
+from .rules.rule import Rule
+from .runtime.device import chosen_backend, device_of
+from .runtime.executor import Scalars
+from .runtime.placement import Place
+from .runtime.sharding import Shard
+from .state.averaging import check_movable, move_weight
+from .state.estimate import MemoryEstimate, estimate_state
+from .state.layout import StateLayout, state_layout
+from .state.param_state import ParamState, memory_savings, new_state
+from .state.placement import place_arrays, reserve
+from .step.engine import Engine
+from .step.inputs import GroupConfig, GroupReaders
+from .step.report import StepReport, snapshot_report
+
+
+class Parameter(NamedTuple):
+    """One of an optimizer's parameters, as a front end presents it."""
+
+    #: What the front end keeps its state under: its name, or the tensor itself.
+    key: Any
+    name: str
+    #: The index of its group.
+    group: int
+    #: This process's part of its weights.
+    array: Array
+    shard: Shard | None = None
+    is_trained: bool = True
+
+    def layout(self, config: GroupConfig) -> StateLayout:
+        """The layout that its state is to have. Only the weights' shape and dtype are read."""
+        shape, dtype = tuple(self.array.shape), float_dtype(self.array, f"parameter {self.name!r}")
+        rule, static, state = config
+        return state_layout(
+            rule, static, shape, dtype, state, name=self.name, param=self.array, shard=self.shard
+        )
+
+
+class Driver:
+    """The base of the optimizers for plain arrays and for torch.
+
+    A front end says what its groups and states are, by `_resolve_groups` and `_parameter_states`,
+    and passes its parameters to the other methods.
+    """
+
+    rule: ClassVar[Rule]
+    #: The default of `state`.
+    default_state: ClassVar[str] = "fp32"
+    _arguments: ClassVar[inspect.Signature]
+    __signature__: ClassVar[inspect.Signature | None]
+
+    max_grad_norm: float | None
+    nonfinite: str
+    backend: str | None
+    seed: int
+    capturable: bool
+
+    def _start(self, step_count: int) -> None:
+        """Make what is never saved, in a new or an unpickled optimizer."""
+        self._engine, self._readers = Engine(step_count), GroupReaders()
+        #: The dicts of formats whose keys have been checked.
+        self._checked_formats: list[object] = []
+
+    def _resolve_groups(self) -> Sequence[ResolvedGroup]:
+        """Each group's rule and settings."""
+        raise NotImplementedError
+
+    def _parameter_states(self) -> Mapping[Any, ParamState]:
+        """The state of each parameter that has any, by its key."""
+        raise NotImplementedError
+
+    @property
+    def _state_defaults(self) -> Mapping[str, Any]:
+        """The options of the state, for the groups that do not set their own."""
+        raise NotImplementedError
+
+    @property
+    def _default_format(self) -> str:
+        """The format of the states that a dict of formats leaves out."""
+        state = self._state_defaults["state"]
+        return state if isinstance(state, str) else self.default_state
+
+    @property
+    def step_count(self) -> int:
+        """The steps taken, not counting any that were skipped."""
+        return self._engine.log.step_count
+
+    @property
+    def last_step(self) -> StepReport | None:
+        """What the last step did; None before the first."""
+        return snapshot_report(self._engine.report)
+
+    def memory_usage(self) -> int:
+        """The bytes that this process's state holds, scales and indices included."""
+        return sum(state.nbytes for state in self._parameter_states().values())
+
+    def memory_savings_vs_fp32(self) -> float:
+        """The fraction of float32 state's bytes that is saved; 0.0 before there is any state."""
+        return memory_savings(self._parameter_states().values())
+
+    def _state_config(self, group: Mapping[str, Any]) -> StateConfig:
+        defaults = self._state_defaults
+        values = (group.get(name, defaults[name]) for name in STATE_OPTIONS)
+        return StateConfig(*values, default_format=self._default_format)
+
+    def _group_config(self, rule: Rule, group: Mapping[str, Any]) -> GroupConfig:
+        """A group's settings for anything but a step: its hyperparameters may be out of range."""
+        static = split_plain_values(rule, export_hyperparameters(rule, group)).static
+        return GroupConfig(rule, static, self._state_config(group))
+
+    def _group_configs(self) -> list[GroupConfig]:
+        return [self._group_config(*it) for it in self._resolve_groups()]
+
+    def _read_group(
+        self, number: int, rule: Rule, group: Mapping[str, Any]
+    ) -> tuple[GroupConfig, Scalars]:
+        """A group's settings for a step. They are checked again only if they have changed."""
+        read = self._readers[number, rule].read(group, self._state_defaults, self._state_config)
+        if type(formats := read[0].state.state) is dict and formats not in self._checked_formats:
+            self._check_state_names()
+        return read
+
+    def _check_state_names(self) -> None:
+        """Raise if a dict of formats names a state that no group has."""
+        configs = self._group_configs()
+        statics = [
+            it for config in configs for it in (config.static, config.static.unfactored) if it
+        ]
+        states = [it for static in statics for it in parse_states(static.states).items()]
+        names = {name for name, it in states if it.is_elementwise}
+        for config in configs:
+            check_state_names(config.state.state, names)
+        self._checked_formats = [config.state.state for config in configs]
+
+    def _estimate(
+        self,
+        parameters: Iterable[Parameter],
+        estimate_gradient: Callable[[Parameter], MemoryEstimate] | None,
+    ) -> MemoryEstimate:
+        """The memory that training takes. `estimate_gradient` is None for ordinary gradients."""
+        configs, total = self._group_configs(), MemoryEstimate()
+        for it in parameters:
+            config, size = configs[it.group], bytes_of(it.array)
+            total += MemoryEstimate(weights=size)
+            if it.is_trained:
+                total += estimate_state(
+                    it.name, it.layout(config), config.state.offload is not None
+                )
+                total += (
+                    estimate_gradient(it) if estimate_gradient else MemoryEstimate(gradients=size)
+                )
+        return total
+
+    def _new_offloaded_states(self, parameters: Iterable[Parameter]) -> dict[Any, ParamState]:
+        """First states for those parameters that offload theirs, all from one allocation."""
+        configs, present = self._group_configs(), self._parameter_states()
+        backend = chosen_backend(self.backend)
+        needs = [
+            (it, it.layout(configs[it.group]), Place(device_of(it.array, backend), offload))
+            for it in parameters
+            if it.is_trained and it.key not in present
+            if (offload := configs[it.group].state.placement)
+        ]
+        arenas = reserve((place, layout.arrays.values()) for _, layout, place in needs)
+        return {
+            it.key: new_state(
+                layout,
+                place_arrays(None, place, layout, arenas[place]),
+                noise_key(self.seed, it.name),
+            )
+            for it, layout, place in needs
+        }
+
+    def _move_weights(self, parameters: Iterable[Parameter], to_average: bool) -> dict[Any, Array]:
+        """Move a schedule-free rule's weights to their average or back, and return those that moved.
+
+        Nothing moves unless all can. Call it while holding the engine's lock.
+        """
+        groups, states = self._resolve_groups(), self._parameter_states()
+        moving = {it.key: it for it in parameters if "lead" in states.get(it.key, ())}
+        for key, it in moving.items():
+            check_movable(it.name, it.array, states[key])
+        backend = chosen_backend(self.backend)
+        return {
+            key: move_weight(
+                it.array, states[key], float(groups[it.group][1]["betas"][0]), to_average, backend
+            )
+            for key, it in moving.items()
+        }
