@@ -1,8 +1,10 @@
-"""Offload on a GPU: a step beside the link's bandwidth, or a 7B model within 24 GB."""
+"""Offload on a GPU: both paths of a step beside the link's bandwidth, or a 7B model within 24 GB."""
 
 import argparse
 import contextlib
+import os
 import sys
+from unittest import mock
 
 import torch
 from fit_model import trainer
@@ -12,6 +14,8 @@ import slimstep.optim
 from slimstep.cli.timing import interleaved
 
 LINK_TARGET, CARD_BYTES = 0.7, 24e9
+#: The values of SLIMSTEP_OFFLOAD. Each has an optimizer, and they pin 6 GB in all.
+PATHS = {"in place": "in_place", "with copies": "copy", "as chosen": ""}
 
 
 def time_link(device, shrink):
@@ -21,8 +25,12 @@ def time_link(device, shrink):
     ]
     for param in params:
         param.grad = torch.randn_like(param)
-    optimizer = slimstep.optim.AdamW8bit(params, offload="cpu")
-    optimizer.step()
+    steps = {}
+    for name, choice in PATHS.items():
+        optimizer = slimstep.optim.AdamW8bit(params, offload="cpu")
+        with mock.patch.dict(os.environ, SLIMSTEP_OFFLOAD=choice):  # The first step chooses.
+            optimizer.step()
+        steps[name] = optimizer.step
     size, is_gpu = optimizer.memory_usage(), device.type == "cuda"
     on_host = torch.zeros(2, size, dtype=torch.uint8, pin_memory=is_gpu)
     on_device = torch.zeros(2, size, dtype=torch.uint8, device=device)
@@ -38,12 +46,14 @@ def time_link(device, shrink):
                 target.copy_(source, non_blocking=True)
 
     wait = torch.get_device_module(device).synchronize
-    times = interleaved({"step": optimizer.step, "copy": copy}, 7, wait)
-    share = times["copy"] / times["step"]
-    print(
-        f"an offloaded step reaches {share:.0%} of the link's {size / times['copy'] / 1e9:.1f} GB/s "
-        f"each way; target {LINK_TARGET:.0%}: {verdict(share >= LINK_TARGET)}"
-    )
+    times = interleaved({**steps, "link": copy}, 7, wait)
+    shares = {name: times["link"] / times[name] for name in steps}
+    print(f"the link carries {size / times['link'] / 1e9:.1f} GB/s each way")
+    for name, share in shares.items():
+        print(
+            f"an offloaded step {name} takes {times[name] * 1e3:.1f} ms: {share:.0%} of the link's rate"
+        )
+    print(f"target {LINK_TARGET:.0%} as chosen: {verdict(shares['as chosen'] >= LINK_TARGET)}")
 
 
 def train_7b(device, shrink):

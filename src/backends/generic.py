@@ -2,16 +2,52 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from array_api_compat import array_namespace, device, is_array_api_obj, is_dask_namespace, to_device
 
-from ..core.arrays import Array, Namespace, mesh_sharding
+from ..core.arrays import Array, Namespace, dtype_name, mesh_sharding, size_of
 from ..core.kernels.kernel import Kernel
 from ..core.runtime.backend import Backend, DeviceId
 from . import host
+
+#: The parts of the array API standard that every step on the portable path uses.
+_FUNCTIONS = (
+    "abs arange asarray astype bool broadcast_to concat float32 full int32 isfinite max maximum "
+    "min minimum ones reshape sqrt stack sum where zeros"
+)
+_ATTRIBUTES = {"device": device, "dtype": dtype_name, "shape": size_of}
+
+
+def check_library(library: str, xp: Namespace, sample: Array) -> None:
+    """Raise if a library lacks a part of the array API standard that slimstep needs."""
+    missing = [f"{library}.{name}" for name in _FUNCTIONS.split() if not hasattr(xp, name)]
+    for name, read in _ATTRIBUTES.items():
+        try:
+            read(sample)
+        except AttributeError:
+            missing.append(f"the attribute .{name} of an array")
+    for name, keyword, call in () if missing else _keyword_calls(xp):
+        try:
+            call()
+        except TypeError:
+            missing.append(f"the argument {keyword}= of {library}.{name}")
+    if missing:
+        raise TypeError(
+            f"{library} lacks parts of the array API standard that slimstep needs: "
+            f"{', '.join(missing)}; convert its arrays to NumPy's or torch's"
+        )
+
+
+def _keyword_calls(xp: Namespace) -> list[tuple[str, str, Callable[[], Array]]]:
+    one = xp.ones((1,), dtype=xp.float32)
+    return [
+        ("zeros", "device", lambda: xp.zeros((1,), dtype=xp.float32, device=None)),
+        ("astype", "copy", lambda: xp.astype(one, xp.float32, copy=False)),
+        ("sum", "dtype", lambda: xp.sum(one, dtype=xp.float32)),
+    ]
 
 
 @functools.cache

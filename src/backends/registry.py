@@ -93,6 +93,7 @@ def _choose(array: Array, name: str | None) -> Backend:
     library = xp.__name__.removeprefix("array_api_compat.").partition(".")[0]
     if library in installed().backends:
         raise TypeError(f"got a {kind}, which the backend {library!r} does not take")
-    from .generic import generic_backend
+    from .generic import check_library, generic_backend
 
+    check_library(library, xp, array)
     return generic_backend(library, xp)

@@ -1,15 +1,19 @@
 """The torch backend, with fused kernels for the CPU, CUDA and Apple's MPS."""
 
+import functools
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..core.arrays import Array
 from ..core.errors import Unavailable
 from ..core.kernels.kernel import Kernel, Launcher
 from ..core.runtime.backend import Backend, ColumnFingerprint, DeviceId, Layout, Memory, Scan
-from . import cpu_launcher, dlpack, first_available, hookimpl, host
+from . import cpu_launcher, first_available, hookimpl, host
+
+#: An address above this is no offset from a null pointer.
+_BEYOND_ANY_OFFSET = 1 << 40
 
 
 def _torch() -> Any:
@@ -79,42 +83,58 @@ def _method(name: str) -> Callable[[Array], Any]:
     return operator.methodcaller(name) if torch is None else getattr(torch.Tensor, name)
 
 
+def _has_memory(tensor: Array) -> bool:
+    """False for a view of a null pointer: a `ZeroTensor`, or a tensor whose storage was freed."""
+    return bool(tensor.data_ptr() != tensor.storage_offset() * tensor.element_size())
+
+
+def _is_zero_tensor(tensor: Array) -> bool:
+    """Whether it is autograd's `ZeroTensor`, whose storage has a size but no address."""
+    if _has_memory(tensor) or not (tensor.numel() and tensor.untyped_storage().nbytes()):
+        return False
+    return not tensor.any()
+
+
 def _layout(tensor: Array) -> Layout:
-    if _is_sparse(tensor):
+    if _is_sparse(tensor) or _is_zero_tensor(tensor):
         return Layout((), False, False)
-    size, address = tensor.element_size(), tensor.data_ptr()
-    if address == 0 and tensor.numel():
+    if tensor.numel() and not _has_memory(tensor):
         raise ValueError(f"a tensor of shape {tuple(tensor.shape)} has had its storage freed")
-    direct = tensor.is_contiguous() and not tensor.is_neg() and address % size == 0
+    size = tensor.element_size()
+    direct = tensor.is_contiguous() and not tensor.is_neg() and tensor.data_ptr() % size == 0
     return Layout(tuple(stride * size for stride in tensor.stride()), True, direct)
 
 
 def _fingerprint(address: Callable[[Array], int]) -> ColumnFingerprint:
-    in_python = host.by_attributes(address, "dtype", "device").scan
-    shape, is_contiguous, is_neg = map(_method, ("size", "is_contiguous", "is_neg"))
+    shape, *readers = map(_method, ("size", "is_contiguous", "is_neg", "get_device"))
+    readers.append(operator.attrgetter("dtype"))
 
-    def scan(tensors: Any) -> Scan:
-        negated = list(map(is_neg, tensors))
-        if sys.platform != "darwin" and (native := dlpack.scanner(sys.modules["torch"].Tensor)):
-            forms, addresses = native(tensors)
-            return Scan([negated, forms], addresses)
-        columns, addresses = in_python(tensors)
+    def scan(tensors: Sequence[Array]) -> Scan:
+        addresses = list(map(address, tensors))
+        has_memory = [True] * len(tensors)
+        if min(addresses, default=0) < _BEYOND_ANY_OFFSET:
+            has_memory = list(map(_has_memory, tensors))
         # Thousands of live torch.Size objects would set off the garbage collector.
         shapes = list(map(hash, map(shape, tensors)))
-        return Scan([negated, shapes, list(map(is_contiguous, tensors)), *columns], addresses)
+        return Scan([has_memory, shapes, *(list(map(it, tensors)) for it in readers)], addresses)
 
     return ColumnFingerprint(scan)
 
 
 def _entries(tensor: Array) -> tuple[Array, Array] | None:
+    torch = _torch()
     if not _is_sparse(tensor):
-        return None
-    tensor = tensor.detach().to_sparse_coo().coalesce()
+        if not _is_zero_tensor(tensor):
+            return None
+        indices = torch.empty(0, dtype=torch.int64, device=tensor.device)
+        return indices, indices.to(tensor.dtype)
+    tensor = tensor.detach()
+    tensor = (tensor.to_dense() if tensor.is_mkldnn else tensor).to_sparse_coo().coalesce()
     rows = tensor.indices().new_zeros(tensor.indices().shape[1])
     for coordinates, length in zip(tensor.indices(), tensor.shape):
         rows = rows * length + coordinates
     width = tensor.shape[tensor.sparse_dim() :].numel()
-    indices = rows[:, None] * width + _torch().arange(width, device=tensor.device)
+    indices = rows[:, None] * width + torch.arange(width, device=tensor.device)
     return indices.reshape(-1), tensor.values().reshape(-1)
 
 
@@ -176,6 +196,28 @@ def _watch(scalar: Array) -> Callable[[], float | None]:
     return lambda: float(copy) if copied.query() else None
 
 
+@functools.cache
+def _side_stream(device: Any, is_download: bool) -> Any:
+    """One stream for each direction, as the link carries both at once."""
+    return _torch().Stream(device)
+
+
+def _copy_async(pairs: Sequence[tuple[Array, Array]]) -> Callable[[], None]:
+    accelerator, (target, source) = _torch().accelerator, pairs[0]
+    device = source.device if target.is_cpu else target.device
+    previous, main = accelerator.current_stream(), accelerator.current_stream(device.index)
+    side = _side_stream(device, target.is_cpu)
+    side.wait_stream(main)
+    try:  # A stream is a context manager only from torch 2.7 on.
+        accelerator.set_stream(side)
+        for target, source in pairs:
+            target.copy_(source, non_blocking=True)
+    finally:
+        accelerator.set_stream(main)
+        accelerator.set_stream(previous)  # `set_stream` changes the current device too.
+    return functools.partial(main.wait_event, side.record_event())
+
+
 def _is_capturing(device: DeviceId) -> bool:
     if device.kind != "cuda":
         return False
@@ -221,7 +263,8 @@ def slimstep_backend() -> Backend:
         has_float64=_has_float64,
         from_buffer=_from_buffer,
         pin=_pin,
-        synchronize=lambda device: _torch().cuda.synchronize(device.number),
+        synchronize=lambda device: _torch().accelerator.synchronize(device.number),
+        copy_async=lambda device: None if device.kind in ("cpu", "mps") else _copy_async,
         bitcast=host.reinterpret,
         put=_put,
         entries=_entries,

@@ -1,5 +1,7 @@
 """Layouts that only NumPy or torch can have."""
 
+import types
+
 import numpy as np
 import pytest
 import torch
@@ -102,6 +104,25 @@ def test_freed_storage_is_an_error():
         with pytest.raises(ValueError, match="storage freed"):
             optimizer.step()
         tensor.untyped_storage().resize_(20000)
+
+
+def test_a_library_is_told_what_it_lacks():
+    """MLX's arrays are like these, and its functions take no `device`."""
+    xp = types.ModuleType("partial")
+    vars(xp).update({name: it for name, it in vars(np).items() if name[0] != "_"})
+    xp.zeros = lambda shape, dtype: np.zeros(shape, dtype)
+
+    def make(**attributes):
+        members = {"shape": (3,), "dtype": np.dtype("f"), **attributes}
+        return type("Array", (), {"__array_namespace__": lambda *_, **__: xp, **members})()
+
+    with pytest.raises(TypeError, match=r"'w': partial lacks .*: the attribute \.device of"):
+        ss.AdamW().step({"w": make()}, {"w": make()})
+    with pytest.raises(TypeError, match=r"lacks .*: the argument device= of partial\.zeros;"):
+        ss.global_norm(make(device="cpu"))
+    del xp.concat, xp.where
+    with pytest.raises(TypeError, match=r"lacks .*: partial\.concat, partial\.where;"):
+        ss.global_norm(make(device="cpu"))
 
 
 @pytest.mark.huge

@@ -8,6 +8,7 @@ import mmap
 import os
 import signal
 import sys
+import tempfile
 from pathlib import Path
 
 import current_device
@@ -20,7 +21,10 @@ from host_cuda import recorded
 import slimstep as ss
 import slimstep.optim as so
 from slimstep.backends import registry
-from slimstep.core.runtime import batches
+from slimstep.core.runtime import batches, scratch
+from slimstep.core.runtime.device import device_of
+from slimstep.core.runtime.offload import Arena, is_placed
+from slimstep.core.runtime.placement import Offload
 
 pytestmark = [
     pytest.mark.slow,
@@ -68,6 +72,36 @@ def test_state_lies_in_one_nameless_file_that_goes_with_it(tmp_path, in_backward
     assert len(span) < optimizer.memory_usage() + 128 * 2 * len(SHAPES) + 4096
     optimizer.state.clear()
     assert not mappings(tmp_path)
+
+
+@pytest.mark.parametrize("fallocate", [True, False])
+def test_arrays_that_come_one_at_a_time_share_a_few_files(tmp_path, monkeypatch, fallocate):
+    if not fallocate:
+        monkeypatch.delattr(os, "posix_fallocate")
+    monkeypatch.setattr(scratch, "_LEAST_SHARED_BYTES", 1 << 16)
+    descriptors = len(os.listdir("/proc/self/fd"))
+    device, offload = device_of(np.ones(1)), Offload("disk", str(tmp_path))
+    arrays = [Arena(device, offload, [(300, "int32")]).zeros((300, "int32")) for _ in range(1100)]
+    for number, array in enumerate(arrays):
+        assert not array.any() and is_placed(array, device, offload)
+        array[:] = number + 1
+    assert [set(array) for array in arrays] == [{number + 1} for number in range(1100)]
+    assert len(mappings(tmp_path)) <= 10 and len(os.listdir("/proc/self/fd")) <= descriptors + 20
+    del arrays, array
+    assert not mappings(tmp_path) and len(os.listdir("/proc/self/fd")) <= descriptors
+
+
+def test_the_default_folder_is_on_a_disk(tmp_path, monkeypatch):
+    assert scratch._is_in_memory("/dev/shm") and not scratch._is_in_memory("/proc")
+    monkeypatch.setattr(tempfile, "tempdir", "/dev/shm")
+    monkeypatch.setattr(scratch, "_is_in_memory", lambda folder: folder != str(tmp_path))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    optimizer = so.AdamW(params := parameters(), offload="disk")
+    train(optimizer, params, [0])
+    assert lies_in(tmp_path, optimizer) == {True}
+    monkeypatch.setenv("HOME", "/dev/shm")
+    with pytest.raises(OSError, match=r"no writable folder on a disk.*offload_dir"):
+        ss.AdamW(offload="disk").step(np.ones(3), np.ones(3))
 
 
 def test_a_killed_process_leaves_no_file(python, tmp_path):

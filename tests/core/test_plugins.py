@@ -225,7 +225,7 @@ class NoFloat64(TorchFunctionMode):
         return result
 
 
-@pytest.mark.parametrize("kind", [ss.AdamW8bit, ss.LAMB])
+@pytest.mark.parametrize("kind", [ss.AdamW8bit, ss.LAMB, ss.Adafactor])
 def test_a_table_launcher_clips_and_skips_on_a_device_without_float64(install, kind, rng):
     calls = []
 

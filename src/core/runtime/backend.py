@@ -68,6 +68,11 @@ class Memory:
     moves: bool = True
 
 
+#: Takes pairs of a target and a source, all in one direction, and queues their copies on a side
+#: stream, behind the work queued so far. Calling its result makes later work wait for them.
+AsyncCopy = Callable[[Sequence[tuple[Array, Array]]], Callable[[], None]]
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Backend:
     """What slimstep needs to know of an array library. Whatever is left out has a portable form."""
@@ -114,6 +119,9 @@ class Backend:
     pin: Callable[[int, DeviceId], Any] | None = None
     #: Waits for all of a device's work. A backend with `pin` needs it.
     synchronize: Callable[[DeviceId], None] | None = None
+    #: A way to copy between pinned memory and a device while that computes, or None on devices
+    #: that cannot. Offloaded arrays are then copied, if that is faster than using them in place.
+    copy_async: Callable[[DeviceId], AsyncCopy | None] | None = None
 
     #: The array-API namespace. By default it is the one that array-api-compat gives.
     namespace: Namespace = None

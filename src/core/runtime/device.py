@@ -83,6 +83,7 @@ class Device:
         self._watch = backend.watch(id) if backend.watch and not portable else None
         #: Whether the device queues its work, and the host can `watch` a result without waiting.
         self.runs_ahead = self._watch is not None
+        self.copy_async = backend.copy_async(id) if backend.copy_async else None
         #: The dtype of the step counts and the sums that are kept on the device.
         self.widest_float = "float64" if backend.has_float64(id) else "float32"
         #: Elements per piece on the portable path: within a CPU's cache, or worth a GPU launch.

@@ -18,6 +18,7 @@ from ..arrays import Array, Scalar
 from ..kernels.kernel import Batch, Kernel, Launcher, MatrixShape, Totals
 from ..kernels.ops import SCALARS, Ops
 from .batches import batch_totals, run, tensor_totals
+from .copying import run_copying
 from .device import Device
 
 Scalars: TypeAlias = Mapping[str, Scalar]
@@ -83,6 +84,9 @@ class TensorTable:
     advances: bool = False
     #: Each tensor's rows and columns, for a factored kernel.
     matrix_shapes: Sequence[MatrixShape] = ()
+    #: The buffers in pinned memory that are faster to copy to the device than to use in place.
+    #: `Executor.bind` does that, and calls the launcher with a `Batch` for each piece.
+    copied: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         self.kernel.check_shapes(self.sizes, self.matrix_shapes)
@@ -313,7 +317,8 @@ def executor_for(device: Device, launcher: Launcher | None) -> Executor:
 
 def _bind_table(device: Device, table: TensorTable) -> BoundKernel:
     """Bind a table through its launcher if that can, and otherwise run it as a batch."""
-    launcher = device.launcher(table.kernel) if table.direct and all(table.sizes) else None
+    can_bind = table.direct and all(table.sizes) and not table.copied
+    launcher = device.launcher(table.kernel) if can_bind else None
     can_count = table.counters is None or executor_for(device, launcher).counts_steps
     bound = launcher.bind(table) if isinstance(launcher, TableLauncher) and can_count else None
 
@@ -348,7 +353,10 @@ def _run_as_batch(
     sizes, keys = select(table.sizes), select(table.keys)
     shapes = table.matrix_shapes and select(table.matrix_shapes)
     batch = Batch(sizes, arrays, rows, order, keys, addresses, live, shapes)
-    totals = run(device, table.kernel, batch, table.direct)
+    if table.copied:
+        totals = run_copying(device, table.kernel, batch, table.copied)
+    else:
+        totals = run(device, table.kernel, batch, table.direct)
     if totals is None or len(operands.active) == len(table.sizes):
         return totals
     ends = [0] * len(table.sizes)

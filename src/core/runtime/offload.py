@@ -1,14 +1,13 @@
 """Host memory for arrays that are offloaded: pinned, plain, or mapped from a scratch file.
 
-Arrays are cut from slabs of exactly the size needed. torch's pinned allocator would round each up to
-a power of two, and a file for each would run out of descriptors. A slab goes with its last array.
+Arrays are slices of slabs of exactly the size needed, as torch's pinned allocator would round each
+array up to a power of two. A slab is freed with its last array.
 """
 
 import ctypes
 import errno
 import mmap
 import os
-import tempfile
 import weakref
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from typing import Any, NamedTuple
 from ..arrays import ITEM_BYTES, Array, ceil_div, size_of
 from .device import Device, device_of
 from .placement import Offload
+from .scratch import scratch_memory
 
 #: An array's length and dtype.
 ArraySpec = tuple[int, str]
@@ -43,22 +43,6 @@ def _padded_bytes(spec: ArraySpec) -> int:
     return ceil_div(spec[0] * ITEM_BYTES[spec[1]], _ALIGNMENT) * _ALIGNMENT
 
 
-def _map_scratch_file(size: int, directory: str | None) -> mmap.mmap:
-    """The file goes with its mapping, or with the process, however that ends."""
-    try:
-        with tempfile.TemporaryFile(dir=directory) as file:
-            # A full disk under a mapping is a SIGBUS, so the space is taken first.
-            if hasattr(os, "posix_fallocate"):
-                os.posix_fallocate(file.fileno(), 0, size)
-            else:
-                file.writelines(bytes(min(size - at, 1 << 22)) for at in range(0, size, 1 << 22))
-                file.flush()
-            return mmap.mmap(file.fileno(), size)
-    except OSError as error:
-        reason = f'offload="disk" could not reserve {size:,} bytes: {error.strerror}'
-        raise OSError(error.errno, reason, directory or tempfile.gettempdir()) from error
-
-
 def _is_out_of_memory(error: MemoryError | OSError) -> bool:
     return (
         isinstance(error, MemoryError)
@@ -67,15 +51,13 @@ def _is_out_of_memory(error: MemoryError | OSError) -> bool:
     )
 
 
-def _allocate(device: Device, offload: Offload, size: int) -> tuple[Any, bool]:
-    """A buffer of zeros, and whether it is pinned."""
-    if offload.place == "disk":
-        return _map_scratch_file(size, offload.directory), False
+def _host_memory(device: Device, size: int) -> Any:
+    """A buffer of zeros, which is pinned if the device can pin."""
     try:
         if device.can_pin:
             assert device.backend.pin
-            return device.backend.pin(size, device.id), True
-        return mmap.mmap(-1, size, access=_PRIVATE), False
+            return device.backend.pin(size, device.id)
+        return mmap.mmap(-1, size, access=_PRIVATE)
     except (MemoryError, OSError) as error:
         if not _is_out_of_memory(error):
             raise
@@ -91,21 +73,31 @@ class Arena:
     def __init__(self, device: Device, offload: Offload, specs: Iterable[ArraySpec]) -> None:
         self._host, size = device.host, sum(map(_padded_bytes, specs))
         self._free = memoryview(b"")
-        if size:
-            buffer, is_pinned = _allocate(device, offload, size)
+        if size and offload.place == "disk":
+            self._free = scratch_memory(size, offload.directory)
+            _add_slab(self._free.obj, offload, None)
+        elif size:
+            buffer = _host_memory(device, size)
             self._free = memoryview(buffer).cast("B")
-            start = ctypes.addressof(ctypes.c_char.from_buffer(self._free))
-            _slabs[start] = _Slab(start + size, offload, device if is_pinned else None, os.getpid())
-            weakref.finalize(buffer, _drop_slab, start, _slabs[start])
+            _add_slab(buffer, offload, device if device.can_pin else None)
 
     def zeros(self, spec: ArraySpec) -> Array:
-        """The next array."""
+        """Return the slab's next array."""
         (length, dtype), host = spec, self._host
         if length == 0:
             return host.zeros(0, dtype)
         assert host.backend.from_buffer and _padded_bytes(spec) <= len(self._free)
         taken, self._free = self._free, self._free[_padded_bytes(spec) :]
         return host.backend.from_buffer(taken[: length * ITEM_BYTES[dtype]], dtype)
+
+
+def _add_slab(buffer: Any, offload: Offload, pinned_for: Device | None) -> None:
+    """Register a buffer for as long as it lives. Several arenas may share a scratch file."""
+    start = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+    _slabs[start] = slab = _Slab(
+        start + memoryview(buffer).nbytes, offload, pinned_for, os.getpid()
+    )
+    weakref.finalize(buffer, _drop_slab, start, slab)
 
 
 def _drop_slab(start: int, slab: _Slab) -> None:
@@ -126,15 +118,20 @@ def is_offloaded(array: Array) -> bool:
 
 
 def is_placed(array: Array, device: Device, offload: Offload) -> bool:
-    """Whether the array's memory is what an arena for this device would have given it."""
+    """Whether the array can stay where it is, for this device and this option.
+
+    A device that cannot pin takes memory that is pinned for another. So state stays in place while
+    its weight moves between a GPU and the host.
+    """
     if size_of(array) == 0:
         return device.host.holds(array)
     if (slab := _slab_of(array)) is None:
         return False
     if slab.offload.place == "disk":
         refuse_fork(slab.process)
-    pinned_for = device.id if offload.place == "cpu" and device.can_pin else None
-    return (slab.offload, slab.pinned_for and slab.pinned_for.id) == (offload, pinned_for)
+    if offload.place == "cpu" and device.can_pin:
+        return slab.pinned_for is not None and slab.pinned_for.id == device.id
+    return slab.offload == offload
 
 
 def is_reachable(device: Device, offload: Offload | None) -> bool:

@@ -15,9 +15,10 @@ from ..gradients.kernels import reading_store
 from ..quantization.gradients import GradientEncoding
 from ..quantization.rounding import noise_key
 from ..rules.kernels import step_kernel
+from ..runtime.copying import should_copy
 from ..runtime.executor import Operands, TensorTable, executor_for
 from ..runtime.memory import Fingerprints, WrittenMemory, extent
-from ..runtime.offload import is_reachable
+from ..runtime.offload import is_reachable, wait_for_writers
 from ..state.param_state import ParamState
 from .inputs import StepInputs
 from .params import CheckedParam
@@ -83,7 +84,18 @@ class Bucket:
         self._revisions: list[int] | None = None
         self._state_addresses: dict[str, list[int]] = {}
 
-    def bind_state(self, inputs: StepInputs, counted_on_device: bool) -> None:
+    def buffers_to_copy(self, given: BucketInputs) -> list[str]:
+        """The pinned buffers, if the update is faster with copies of them than with them in place."""
+        pinned = list(self.spec.encoding.buffers) if self.offload else []
+        if self.store and given.sums and all(it.offload for it in given.sums):
+            pinned += self.store.buffers
+        pinned = [name for name in pinned if name in self._kernel.buffers] if self.direct else []
+        is_faster = pinned and should_copy(self.device, self._kernel, sum(self.sizes), pinned)
+        return pinned if is_faster else []
+
+    def bind_state(
+        self, inputs: StepInputs, counted_on_device: bool, copied: Sequence[str]
+    ) -> None:
         """Make the table, once `prepare_states` has run."""
         states = self._pick(inputs.states)
         move_counts(states, self.device if counted_on_device else None)
@@ -111,6 +123,7 @@ class Bucket:
             counters=counters,
             advances=True,
             matrix_shapes=list(map(_last_two, self.shapes)) if self._kernel.factored else (),
+            copied=copied,
         )
 
     def gather(
@@ -156,12 +169,13 @@ class Bucket:
             given.steps = list(map(operator.add, map(_STEP, states), _ONE))
         return True
 
-    @staticmethod
-    def _unpack_sums(given: BucketInputs, store: GradientEncoding) -> None:
+    def _unpack_sums(self, given: BucketInputs, store: GradientEncoding) -> None:
         """Replace each `GradientSum` by its arrays."""
         sums = given.sums = given.arrays["grad"]
         arrays = [it.arrays_for(store.block) for it in sums]
         addresses = [it.addresses for it in sums]
+        if elsewhere := [it for it in sums if it.device is not self.device]:
+            wait_for_writers(x for it in elsewhere for x in it.arrays.values())
         for name in store.buffers:
             given.arrays[name] = list(map(operator.itemgetter(name), arrays))
             if all(addresses):
@@ -186,9 +200,6 @@ class Bucket:
             shared = [at for at, g in enumerate(grads) if id(g) in weights and device.writable(g)]
         elif self.has_direct_gradients:
             given.addresses["grad"] = starts
-            if not all(starts):
-                name = given.select(self.names)[starts.index(0)]
-                raise ValueError(f"the gradient of {name!r} has had its storage freed")
             shared = written.touching(device.id, starts, given.select(self._grad_bytes))
         else:
             spans = (None if device.entries(grad) else extent(device, grad) for grad in grads)

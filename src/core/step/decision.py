@@ -124,27 +124,27 @@ class AllReduceStats:
     `executor` is that of the device where the sums are, or None if they are on the host.
     """
 
-    _DTYPES = ("float32", "float64")
-
     def __init__(self, process_group: ProcessGroup, executor: Executor | None) -> None:
-        self._process_group, self._executor = process_group, executor
+        self._process_group, self._device = process_group, executor.device if executor else None
+        widest = self._device.widest_float if self._device else "float64"
+        self._dtypes = list(dict.fromkeys(["float32", widest]))
 
     def __call__(self, context: StepContext) -> None:
-        joint: Any = [[0.0] * len(_COLUMNS) for _ in self._DTYPES]
-        if self._executor:
-            joint = self._executor.scratch((len(self._DTYPES), len(_COLUMNS)), "float64")
+        device, dtypes = self._device, self._dtypes
+        joint: Any = [[0.0] * len(_COLUMNS) for _ in dtypes]
+        if device:
+            joint = device.zeros((len(dtypes), len(_COLUMNS)), device.widest_float)
         others = []
         for sums in context.square_sums:
             if sums.process_group != self._process_group:
                 others.append(sums)
-            elif self._executor:
-                matrix, xp = sums.values[0].matrix, self._executor.device.xp
-                joint[self._DTYPES.index(sums.dtype), :] += xp.sum(matrix, axis=0, dtype=xp.float64)
+            elif device:
+                joint[dtypes.index(sums.dtype), :] += device.column_sums(sums.values[0].matrix)
             else:
                 for column, value in enumerate(sums.values):
-                    joint[self._DTYPES.index(sums.dtype)][column] += value
+                    joint[dtypes.index(sums.dtype)][column] += value
         joint = self._process_group.sum(joint)
-        others += [SquareSums(dtype, list(row), None) for dtype, row in zip(self._DTYPES, joint)]
+        others += [SquareSums(dtype, list(row), None) for dtype, row in zip(dtypes, joint)]
         context.square_sums = others
 
 

@@ -8,7 +8,7 @@ from ..locks import fork_safe_lock
 from .capture import CapturedSteps
 from .inputs import StepInputs
 from .plan import Plan, compile_step
-from .report import StepLog, StepReport, merge_reports
+from .report import NonFiniteStreak, StepLog, StepReport, merge_reports
 
 
 class Engine:
@@ -17,7 +17,7 @@ class Engine:
     def __init__(self, step_count: int = 0, lock: "threading.RLock | None" = None) -> None:
         #: Held while weights and state change. Whoever holds it sees the state of one step.
         self.lock = lock or fork_safe_lock()
-        self._captured = CapturedSteps()
+        self._captured, self._streak = CapturedSteps(), NonFiniteStreak()
         self.reset(step_count)
         #: The warnings of unsafe formats given so far.
         self.warned: set[str] = set()
@@ -71,3 +71,6 @@ class Engine:
                     self.report = merge_reports([*parts, report]) if parts else report
                 else:
                     self.stepped_parts[part] = report
+            if part is None and self.report:
+                logs = self.log, self._parts_log
+                self._streak.update(self.report, logs, has_scaler=inputs.scaler is not None)

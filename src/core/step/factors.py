@@ -40,9 +40,7 @@ class _Factor:
         wholes = (_whole_shape(inputs, bucket.indices[at]) for at in self.positions)
         self._terms: Any = [[max(1.0, math.prod(pick((1, 1, *it), self.axes)))] for it in wholes]
         if table.counters is not None:
-            with device.guard():
-                xp = device.xp
-                self._terms = xp.asarray(self._terms, dtype=xp.float64, device=device.native)
+            self._terms = device.from_numbers(self._terms)
 
     def operands(self, given: Operands, sums: list[Array]) -> tuple[Operands, list[int]]:
         """The operands of its own kernel, and their places in `given`."""

@@ -51,8 +51,8 @@ class CheckedParam:
     extent: Extent | None
     #: Tells the shards of a tensor apart.
     part: int
-    #: Whether the gradient is a sparse array that the kernel needs dense.
-    densify: bool
+    #: Whether the gradient needs `convert_gradient`.
+    converts: bool
     param: Fingerprint
     grad: Fingerprint
     #: The revision and the addresses of the state, once that has been prepared.
@@ -68,7 +68,7 @@ class CheckedParam:
             return False
         if not self.param.matches(inputs.params[index]):
             return False
-        return grad is None or (not self.densify and self.grad.matches(grad))
+        return grad is None or (not self.converts and self.grad.matches(grad))
 
     def state_identity(self, state: ParamState) -> tuple[int, tuple[int, ...]]:
         memory = self.place.home.backend.memory
@@ -84,19 +84,35 @@ class CheckedParam:
         return self.state_identity(state) == self.state
 
 
-def check_pair(name: str, param: Array, grad: Array, backend: str | None) -> Device:
-    """Raise unless `grad` can be a gradient of `param`. Returns their device."""
+def _check_memory(device: Device, array: Array, what: str) -> None:
+    """Raise, with the array's name, if its backend cannot read its layout."""
+    try:
+        device.direct(array)
+    except ValueError as error:
+        raise ValueError(f"{what}: {error}") from None
+
+
+def check_pair(
+    name: str, param: Array, grad: Array, backend: str | None, may_move: bool = False
+) -> Device:
+    """Raise unless `grad` can be a gradient of `param`, and return the parameter's device.
+
+    With `may_move`, the weight may have left the device that its gradient was computed on.
+    """
     device, what = device_of(param, backend, f"parameter {name!r}"), f"the gradient of {name!r}"
     if device.entries(param):
         raise TypeError(f"parameter {name!r} is sparse; expected a dense array")
+    _check_memory(device, param, f"parameter {name!r}")
     dtype, is_sum = float_dtype(param, f"parameter {name!r}"), isinstance(grad, GradientSum)
     other = grad.device if is_sum else device_of(grad, backend, what)
     if other.backend is not device.backend:
         raise TypeError(
             f"{what} is a {other.backend.name} array; expected a {device.backend.name} one"
         )
-    if other.id != device.id:
+    if other.id != device.id and not (may_move and (not is_sum or other.host.id == device.id)):
         raise ValueError(f"{what} is on {other.id}; expected {device.id}, like the parameter")
+    if not is_sum:
+        _check_memory(other, grad, what)
     if tuple(grad.shape) != tuple(param.shape):
         raise ValueError(f"{what} has shape {tuple(grad.shape)}; expected {tuple(param.shape)}")
     mixed = {dtype, dtype_name(grad)} in ({"float32", "float16"}, {"float32", "bfloat16"})
@@ -105,6 +121,19 @@ def check_pair(name: str, param: Array, grad: Array, backend: str | None) -> Dev
             f"{what} has dtype {dtype_name(grad)}; expected {dtype}, like the parameter"
         )
     return device
+
+
+def convert_gradient(place: Place, grad: Array, keep_sparse: bool) -> Array:
+    """Make a sparse gradient dense, and bring one to the weight's device if the state is offloaded.
+
+    Anything else is returned as it is.
+    """
+    device = place.device
+    if not device.backend.accepts(grad):
+        return grad
+    if place.offload and not device.holds(grad):
+        grad = device.to_device(dense(device_of(grad), grad))
+    return grad if keep_sparse or not device.holds(grad) else dense(device, grad)
 
 
 def _scan_sums(sums: Sequence[GradientSum]) -> Scan:
@@ -124,7 +153,8 @@ def check_param(
     """Check a parameter that has a gradient, and choose its layout and its kernel."""
     name, param = inputs.names[index], inputs.params[index]
     config, shard = inputs.configs[inputs.groups[index]], inputs.shards and inputs.shards[index]
-    device, shard = check_pair(name, param, grad, backend), shard or None
+    offload, shard = config.state.placement, shard or None
+    device = check_pair(name, param, grad, backend, may_move=offload is not None)
     shape, dtype = tuple(param.shape), dtype_name(param)
     layout = state_layout(
         config.rule, config.static, shape, dtype, config.state, name=name, param=param, shard=shard
@@ -135,9 +165,11 @@ def check_param(
         if sparse:
             raise ValueError(f"parameter {name!r}: Sparse state cannot take stored gradients")
         store = dataclasses.replace(grad.encoding, block=layout.encoding.block)
-    if densify := not (sparse or store) and device.entries(grad) is not None:
-        grad = dense(device, grad)
-    is_grad_direct = grad.is_direct if store else device.direct(grad)
+    given, grad = grad, convert_gradient(Place(device, offload), grad, bool(sparse))
+    if not store:
+        is_grad_direct = device.direct(grad)
+    else:  # A weight that has moved to the host finds an offloaded sum there.
+        is_grad_direct = grad.is_direct if grad.device.id == device.id else bool(grad.offload)
     direct = device.direct(param, written=True) and is_grad_direct and not (sparse or empty)
     encoding = layout.encoding
     spec = StepSpec(
@@ -150,14 +182,13 @@ def check_param(
         encoding.has_residual,
     )
     process_group, types = shard.process_group if shard else None, (type(param), type(grad))
-    offload = config.state.placement
     return CheckedParam(
         config,
         BucketKey(device, spec, direct, empty, sparse, process_group, store, offload, types),
         layout,
         written_extent(device, param, f"parameter {name!r}"),
         shard.part if shard else 0,
-        densify,
+        grad is not given,
         Fingerprint.of(device, param, direct, located=True),
         gradient_fingerprint(device, grad, direct),
     )

@@ -38,7 +38,7 @@ def decision_stages(
     if control.decider is None:
         on_host = decision.HostDecision(mode.nonfinite == "raise", warns)
         return [*result, decision.read_stats, *reductions, on_host]
-    nonfinite_flag = log.nonfinite_flag(control.decider, decision.SKIPPED) if warns else None
+    nonfinite_flag = log.nonfinite_flag(control.decider, decision.SKIPPED if warns else None)
     return [*result, *reductions, decision.DeviceDecision(control.decider, nonfinite_flag)]
 
 

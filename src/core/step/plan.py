@@ -21,7 +21,6 @@ from ..runtime.device import Device
 from ..runtime.executor import Scalars
 from ..runtime.memory import WrittenMemory, check_disjoint
 from ..runtime.offload import refuse_fork
-from ..runtime.sparse import dense
 from . import pipeline
 from .buckets import Bucket
 from .capture import (
@@ -35,7 +34,7 @@ from .context import Stage, StepContext
 from .inputs import StepInputs
 from .matrices import try_matrix_function
 from .mode import Mode, choose_control
-from .params import BucketKey, CheckedParam, check_param, check_state
+from .params import BucketKey, CheckedParam, check_param, check_state, convert_gradient
 from .prepare import prepare_states
 from .report import StepLog
 from .tied import TiedWeight, tied_weights
@@ -144,7 +143,7 @@ class Plan:
         self._members = members
         self.checked = {inputs.names[index]: it for index, it in members.items()}
         self._outsiders = [index for index in range(len(inputs.names)) if index not in members]
-        self._densified = [(index, it.key.device) for index, it in members.items() if it.densify]
+        self._converted = {index: it for index, it in members.items() if it.converts}
         self.buckets = buckets = _buckets(inputs, members)
         self._maybe_unsafe = [
             (group, it.spec)
@@ -171,14 +170,17 @@ class Plan:
             return [*guards, refuse_capture(devices)] if devices else guards
         check_capturable(self.buckets, self.mode.nonfinite)
         retain = functools.partial(captured.retain, weakref.ref(self))
-        return [*guards, CaptureGuard(devices, retain, bool(self._tied or self._densified))]
+        return [*guards, CaptureGuard(devices, retain, bool(self._tied or self._converted))]
 
     def _compile_update(self, context: StepContext) -> list[Stage]:
         inputs = context.inputs
         prepare_states(inputs, self._members)
         for bucket in self.buckets:
-            bucket.bind_state(inputs, bucket.device in self._control.counting_devices)
-            bucket.gather_state(inputs, context.operands[bucket])
+            given = context.operands[bucket]
+            # A graph's replays use pinned memory in place.
+            copied = () if self.mode.capturable else bucket.buffers_to_copy(given)
+            bucket.bind_state(inputs, bucket.device in self._control.counting_devices, copied)
+            bucket.gather_state(inputs, given)
         return pipeline.update_stages(context, self._control, self.buckets, self._log)
 
     @property
@@ -201,7 +203,7 @@ class Plan:
         ) != self.mode:
             return None
         grads = inputs.grads
-        if self._tied or self._densified:
+        if self._tied or self._converted:
             if not all(weight.is_unchanged(inputs) for weight in self._tied):
                 return None
             grads = self._assemble_gradients(inputs)
@@ -225,16 +227,14 @@ class Plan:
         grads = list(inputs.grads)
         for weight in self._tied:
             weight.merge(inputs, grads)
-        for index, device in self._densified:
-            if grads[index] is not None and device.holds(grads[index]):
-                grads[index] = dense(device, grads[index])
+        for index, checked in self._converted.items():
+            grads[index] = convert_gradient(checked.place, grads[index], bool(checked.key.sparse))
         return grads
 
     def run(self, context: StepContext) -> None:
         for stage in self._first_stages:
             stage(context)
-        if context.should_step is False:
-            return
-        self._update_stages = self._update_stages or self._compile_update(context)
-        for stage in self._update_stages:
-            stage(context)
+        if context.should_step is not False:
+            self._update_stages = self._update_stages or self._compile_update(context)
+            for stage in self._update_stages:
+                stage(context)

@@ -93,12 +93,14 @@ def export_report(report: StepReport | None) -> tuple[Any, ...] | None:
 
 
 class StepLog:
-    """What an optimizer's plans leave for each other: its step count, and non-finite flags."""
+    """What outlives an optimizer's plans: its step count, and what it knows of non-finite steps."""
 
     def __init__(self, step_count: int = 0) -> None:
         self._on_host = step_count
         self._counters: dict[Device, DeviceCounter] = {}
-        self._flags: dict[tuple[Executor, str], NonFiniteFlag] = {}
+        self._flags: dict[tuple[Executor, str | None], NonFiniteFlag] = {}
+        #: Whether a flag has been raised since `NonFiniteStreak` last looked.
+        self.was_flagged = False
 
     @property
     def step_count(self) -> int:
@@ -114,13 +116,55 @@ class StepLog:
             (self._counters[device],) = device_counters(device, [0])
         return self._counters[device]
 
-    def nonfinite_flag(self, executor: Executor, outcome: str) -> NonFiniteFlag | None:
-        """A flag for non-finite values with this outcome, if the device runs ahead of the host."""
+    def nonfinite_flag(self, executor: Executor, outcome: str | None) -> NonFiniteFlag | None:
+        """A flag for non-finite values, if the device runs ahead of the host.
+
+        `outcome` is for the warning that follows each time it is raised. With None there is none.
+        """
         if executor.device.runs_ahead and (executor, outcome) not in self._flags:
             self._flags[executor, outcome] = executor.nonfinite_flag()
         return self._flags.get((executor, outcome))
 
+    @property
+    def has_flags(self) -> bool:
+        return bool(self._flags)
+
     def warn_of_earlier_steps(self) -> None:
-        for (_, outcome), nonfinite_flag in self._flags.items():
-            if nonfinite_flag.poll():
-                warn(f"an earlier step had gradients or updates that were not finite; {outcome}")
+        """Warn of the flags that devices have raised since the last call."""
+        for (_, outcome), flag in self._flags.items():
+            if flag.poll():
+                self.was_flagged = True
+                if outcome:
+                    warn(
+                        f"an earlier step had gradients or updates that were not finite; {outcome}"
+                    )
+
+
+class NonFiniteStreak:
+    """Warns when step after step is not finite, and again each time that their number doubles.
+
+    Python shows a repeated warning once, so each of these has a text of its own.
+    """
+
+    def __init__(self) -> None:
+        self._calls = self._length = self._finite = 0
+
+    def update(self, report: StepReport, logs: Sequence[StepLog], has_scaler: bool) -> None:
+        """Note the step just taken, and what devices have told of earlier ones. It does not wait."""
+        self._calls += 1
+        if not (any(filter(is_number, report._counts)) or any(it.was_flagged for it in logs)):
+            self._finite += 1
+            # A device that is some steps behind has no news, which is not yet good news.
+            if self._length and (self._finite >= 8 or not any(it.has_flags for it in logs)):
+                self._length = 0
+            return
+        for log in logs:
+            log.was_flagged = False
+        self._length, self._finite = self._length + 1, 0
+        multiple, rest = divmod(self._length, 20 if has_scaler else 8)  # A scale falls gradually.
+        if rest == 0 and multiple.bit_count() == 1:
+            warn(
+                f"training may be standing still: {self._length} steps in a row have had gradients "
+                f"or updates that were not finite, up to call {self._calls} of step(); "
+                'nonfinite="raise" names the parameters'
+            )

@@ -85,7 +85,7 @@ class AllReduceNorms:
         operands = list(map(context.operands.__getitem__, self._buckets))
         joint: Any = [[0.0] * self._shape[1]] * self._shape[0]
         if self._device:
-            joint = self._device.zeros(self._shape, "float64")
+            joint = self._device.zeros(self._shape, self._device.widest_float)
         for rows, given in zip(self._rows, operands):
             sums = given.tensor_scalars[1]
             for row, values in [(rows, sums)] if self._device else zip(rows, sums):

@@ -36,7 +36,9 @@ def by_executor(buckets: Sequence[Any]) -> dict[Executor, list[Any]]:
 
 def first_pass(bucket: Tensors, table: TensorTable, kernel: Kernel) -> TensorTable:
     """The table for a kernel that reads a step's operands before the update."""
-    return dataclasses.replace(table, kernel=reading_store(kernel, bucket.store), advances=False)
+    kernel = reading_store(kernel, bucket.store)
+    # Copying in pieces would change the order of its sums.
+    return dataclasses.replace(table, kernel=kernel, advances=False, copied=())
 
 
 def add_totals(

@@ -161,7 +161,7 @@ class CudaExecutor(Executor):
 
     def _can_pack(self, table: TensorTable) -> bool:
         """Whether its calls need no copies of arrays, and no step counts or sums from the host."""
-        launcher = self.device.launcher(table.kernel) if table.direct else None
+        launcher = self.device.launcher(table.kernel) if table.direct and not table.copied else None
         if not (isinstance(launcher, CudaLauncher) and launcher.kernel is table.kernel):
             return False
         return table.counters is not None or not table.addresses
