@@ -39,6 +39,8 @@ class Suite:
         items[:] = filter(self._applies, items)
 
     def _applies(self, item):
+        if item.get_closest_marker("jax") and self.subject.name != "jax":
+            return False
         if self.rule:
             return "cell" in item.fixturenames
         if "gpu" not in item.fixturenames:

@@ -9,6 +9,9 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
+# JAX reads it when it is first imported.
+os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+
 SUPPORT = Path(__file__).with_name("support")
 
 
@@ -37,6 +40,7 @@ def python(tmp_path):
         (info / "entry_points.txt").write_text(f"[slimstep]\n{points}")
         path = os.pathsep.join([str(info.parent), str(SUPPORT), variables.pop("PYTHONPATH", "")])
         environment = {**os.environ, "PYTHONPATH": path, **variables}
+        del environment["JAX_NUM_CPU_DEVICES"]
         command = [sys.executable, *map(str, arguments)]
         done = subprocess.run(
             command, cwd=tmp_path, env=environment, text=True, capture_output=True, timeout=900

@@ -23,14 +23,14 @@ from .aliases import (
 )
 from .conversion import from_optax_state
 from .factored import adafactor
-from .moments import CompressedMoments
 from .orthogonal import muon
-from .schedule_free import ScheduleFreeState, schedule_free_adamw, schedule_free_eval_params
-from .transformation import OptimizerState
+from .rules import from_rule
+from .schedule_free import schedule_free_adamw, schedule_free_eval_params
+from .states import CompressedMoments, OptimizerState, ScheduleFreeState
 
 __all__ = [
     "CompressedMoments", "OptimizerState", "ScheduleFreeState", "adadelta", "adafactor", "adagrad",
-    "adam", "adamax", "adamaxw", "adamw", "ademamix", "amsgrad", "from_optax_state", "lamb", "lars",
-    "lion", "muon", "nadam", "nadamw", "radam", "rmsprop", "schedule_free_adamw",
+    "adam", "adamax", "adamaxw", "adamw", "ademamix", "amsgrad", "from_optax_state", "from_rule",
+    "lamb", "lars", "lion", "muon", "nadam", "nadamw", "radam", "rmsprop", "schedule_free_adamw",
     "schedule_free_eval_params", "sgd",
 ]  # fmt: skip

@@ -17,7 +17,7 @@ Mask = Any
 def decay_and_descent(
     learning_rate: Rate, weight_decay: Rate, mask: Mask
 ) -> tuple[optax.GradientTransformation, ...]:
-    """The stages that add the weight decay, and that multiply by −lr."""
+    """Return the stage that adds the weight decay, and the one that multiplies by −lr."""
     return optax.add_decayed_weights(weight_decay, mask), optax.scale_by_learning_rate(
         learning_rate
     )
@@ -250,7 +250,7 @@ def sgd(
     refuse_dtypes(accumulator_dtype=accumulator_dtype)
     config = StageConfig.of(options)
     stages = _momentum(config, momentum, nesterov), optax.scale_by_learning_rate(learning_rate)
-    return optimizer(config, *stages, masks_first=momentum is not None)
+    return optimizer(config, *stages, widen_gradients=momentum is None)
 
 
 @with_options
@@ -271,7 +271,7 @@ def lars(
     trust = optax.scale_by_trust_ratio(trust_coefficient=trust_coefficient, eps=eps)
     trace = scalings.trace(config, momentum, nesterov, learning_rate)
     stages = decayed, optax.masked(trust, trust_ratio_mask), descent, trace
-    return optimizer(config, *stages, masks_first=False)
+    return optimizer(config, *stages, widen_gradients=True)
 
 
 @with_options
@@ -324,4 +324,4 @@ def adadelta(
     config = StageConfig.of(options)
     decayed, descent = decay_and_descent(learning_rate, weight_decay, weight_decay_mask)
     scaling = scalings.scale_by_adadelta(config, rho, eps)
-    return optimizer(config, decayed, scaling, descent, masks_first=False)
+    return optimizer(config, decayed, scaling, descent, widen_gradients=True)

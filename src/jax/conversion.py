@@ -1,27 +1,26 @@
-"""Converts the state of a running optax or `slimstep.optax` optimizer.
+"""Converts another optimizer's state, by walking it together with a new state.
 
-While `from_optax_state` calls a transformation's `init`, each of slimstep's stages returns a
-`Pending`. That is how a stage is reached inside any of optax's wrappers, with its own parameters.
+The old state is first made nested dicts. It then looks the same whether it is live, unpickled, or
+restored without a template by Flax or Orbax.
 """
 
-import contextvars
-import dataclasses
-from collections.abc import Callable, Collection, Mapping
+import abc
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-
 import optax
 
 from ..core.arrays import Array
 from ..core.errors import NonFiniteError
+from ..core.quantization.formats import factor_shape, parse_states
 from ..core.rules.rule import Moments
-from . import flat_state
-from .flat_state import CompressedState
+from ..migrations.optax_state import FlatState
 from .options import Options
-
-is_converting = (_converting := contextvars.ContextVar("converting", default=False)).get
+from .states import CompressedMoments, OptimizerState, ScheduleFreeState, dotted_name
+from .storage import decode
+from .tiling import Shape
 
 #: `(moments, count)` gives the moments as a stage keeps them.
 Translation = Callable[[Moments, Array], Moments]
@@ -35,150 +34,277 @@ class Source(NamedTuple):
     #: For each moment, the field of optax's state.
     fields: Mapping[str, str]
     from_optax: Translation = lambda moments, count: moments
-    from_flat: Translation = lambda moments, count: moments
+    #: From the moments as the core's rule keeps them.
+    from_rule: Translation = lambda moments, count: moments
 
 
-@dataclasses.dataclass(frozen=True)
-class Pending:
-    """A state that is yet to be made from the old one."""
-
-    convert: Callable[["Conversion"], Any]
-
-
-def mismatch(detail: str) -> ValueError:
+def _mismatch(detail: object) -> ValueError:
     return ValueError(
         f"the old state does not fit: {detail}. Expected the state of the same optimizer, made with "
         "the same arguments and parameters"
     )
 
 
-def _has_options(node: object) -> bool:
-    """Whether these are injected hyperparameters that include options, which optax lacks."""
-    names = node.keys() if isinstance(node, dict) else set()
-    return "learning_rate" in names and not names.isdisjoint(Options.__annotations__)
+def _children(node: Any) -> tuple[dict[str, Any] | None, Any]:
+    """Return a node's children by name, or None for a leaf, and the structure that rebuilds it."""
+    paths, structure = jax.tree.flatten_with_path(node, is_leaf=lambda x: x is not node)
+    if paths and not paths[0][0]:
+        return None, structure
+    return {jax.tree_util.keystr(path, simple=True): x for path, x in paths}, structure
 
 
-def _is_concrete(x: object) -> bool:
-    return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+def _as_dicts(node: Any) -> Any:
+    """Return the tree with a dict for each container, and without Flax's boxes around arrays."""
+    children, _ = _children(node)
+    if children is None:
+        return node
+    children = {name: _as_dicts(x) for name, x in children.items()}
+    is_box = children.keys() == {"value"} and isinstance(children["value"], jax.typing.ArrayLike)
+    return children["value"] if is_box else children
 
 
-def _is_flat(node: object) -> bool:
-    return isinstance(node, CompressedState)
+def _key(path: Any) -> tuple[str, ...]:
+    """Return what identifies a parameter's path, whatever the containers are."""
+    names = tuple(jax.tree_util.keystr((it,), simple=True) for it in path)
+    return names[:-1] if names[-1:] == ("value",) else names
 
 
-@dataclasses.dataclass(frozen=True)
-class Conversion:
-    """The part of the old state that corresponds to one part of the new."""
+def _by_key(tree: Any) -> dict[tuple[str, ...], Array]:
+    return {_key(path): x for path, x in jax.tree.leaves_with_path(tree)}
 
-    old: Any
-    #: The names of the moments that have been taken from flat state.
-    taken: set[tuple[str, str]] = dataclasses.field(default_factory=set)
 
-    def fill(self, new: Any) -> Any:
-        """`new` with the old state's values, for a tree with the same structure down to `Pending`."""
-        structure: Any
-        leaves, structure = jax.tree.flatten(new, is_leaf=_has_options)
-        try:
-            parts = structure.flatten_up_to(self.old)
-        except ValueError as error:
-            raise mismatch(str(error).partition("\n")[0][:200]) from None
-        return structure.unflatten(map(_filled, leaves, parts))
+def _widened(x: Array) -> Array:
+    x = jnp.asarray(x)
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
-    def fill_optimizer(self, new: Any) -> Any:
-        """The same for a whole optimizer's stages, whose old state may be flat."""
-        states = jax.tree.leaves(self.old, is_leaf=_is_flat)
-        if not any(map(_is_flat, states)):
-            return self.fill(new)
-        # Muon and its Adam are two optimizers there.
-        states = list(filter(_is_flat, states))
-        stored = {name: it for state in states for name, it in state.stored.items()}
-        flat = Conversion(CompressedState(jnp.asarray(states[0].step), stored))
 
-        def convert(leaf: Any) -> Any:
-            if isinstance(leaf, Pending):
-                return leaf.convert(flat)
-            if leaf.shape or leaf.dtype != jnp.int32:
-                raise mismatch("slimstep.optax has no such optimizer")
-            return jnp.copy(flat.old.step)  # A schedule's count.
+class OldMoments(abc.ABC):
+    """What another optimizer stored for one stage."""
 
-        converted = jax.tree.map(convert, new)
-        for name, it in stored.items():
-            if left := [x for x in it.arrays if x.isalnum() and (name, x) not in flat.taken]:
-                raise mismatch(f"nothing would use the moment {left[0]!r} of {name!r}")
-        return converted
+    #: The number of steps taken.
+    count: Array
 
-    def moments(
-        self, source: Source, names: Collection[str], params: Any
-    ) -> tuple[Array, list[Moments]]:
-        """The number of steps taken, and each parameter's moments."""
-        flat = _is_flat(self.old)
+    def check_count(self, parameters: int) -> None:  # noqa: B027
+        """Raise if it is for another number of parameters."""
+
+    @abc.abstractmethod
+    def _read(self, source: Source, states: str, path: Any, shape: Shape) -> Moments: ...
+
+    def read(self, source: Source, states: str, path: Any, shape: Shape) -> Moments:
+        """Return the described states of the parameter at `path`, as the stage keeps them."""
+        moments, what = (
+            self._read(source, states, path, shape),
+            f"a moment of {dotted_name(path)!r}",
+        )
+        for name, state in parse_states(states).items():
+            expected = factor_shape(state.per, shape) if state.is_factored else shape
+            if (x := moments[name]).shape != expected:
+                raise _mismatch(f"{what} has shape {x.shape}, not {expected}")
+            if not isinstance(x, jax.core.Tracer) and not jnp.isfinite(x).all():
+                raise NonFiniteError(f"{what} holds a NaN or an infinity")
+        return moments
+
+
+class _Trees(OldMoments):
+    """A state with a tree like the parameters for each of its arrays."""
+
+    def __init__(self, count: Array, trees: Mapping[str, Any]) -> None:
+        self.count, self._trees = count, {name: _by_key(it) for name, it in trees.items()}
+
+    def check_count(self, parameters: int) -> None:
+        for tree in self._trees.values():
+            if len(tree) != parameters:
+                raise _mismatch(f"it is for {len(tree)} parameters, not {parameters}")
+
+    def _arrays_at(self, path: Any) -> dict[str, Array]:
+        if any(_key(path) not in tree for tree in self._trees.values()):
+            raise _mismatch(f"it lacks the parameter {dotted_name(path)!r}")
+        return {name: jnp.asarray(tree[_key(path)]) for name, tree in self._trees.items()}
+
+
+class _OptaxMoments(_Trees):
+    def __init__(self, old: Mapping[str, Any]) -> None:
         # Where optax counts no steps, it matters only that the next is not the first.
-        count = self.old.step if flat else self.old._asdict().get("count", 1) if self._fields else 1
-        rows = self._from_flat(names, params) if flat else self._from_optax(source, params)
-        translate, converted = source.from_flat if flat else source.from_optax, []
-        for (path, param), row in zip(jax.tree.leaves_with_path(params), rows):
-            what = f"a moment of {jax.tree_util.keystr(path) or 'the parameter'}"
-            for x in row.values():
-                if x.shape != jnp.shape(param):
-                    raise mismatch(f"{what} has shape {x.shape}, not {jnp.shape(param)}")
-                if not isinstance(x, jax.core.Tracer) and not jnp.isfinite(x).all():
-                    raise NonFiniteError(f"{what} holds a NaN or an infinity")
-            if _is_concrete(param):  # The old state may have been put on other devices.
-                row = {
-                    k: jax.device_put(x, param.sharding) if _is_concrete(x) else x
-                    for k, x in row.items()
-                }
-            wide = {
-                name: x.astype(jnp.promote_types(x.dtype, "float32")) for name, x in row.items()
-            }
-            converted.append(translate(wide, jnp.asarray(count)))
-        return jnp.array(count, jnp.int32), converted
+        super().__init__(
+            old.get("count", 1), {n: x for n, x in old.items() if n not in _BOOKKEEPING}
+        )
 
-    @property
-    def _fields(self) -> set[str]:
-        return set(getattr(self.old, "_fields", ()))
-
-    def _from_optax(self, source: Source, params: Any) -> list[Moments]:
-        if self._fields - _BOOKKEEPING != set(source.fields.values()):
-            expected = ", ".join(source.fields.values())
-            raise mismatch(f"it has a {type(self.old).__name__} in place of one with {expected}")
-        columns = [jax.tree.leaves(getattr(self.old, it)) for it in source.fields.values()]
-        if len(columns[0]) != (count := len(jax.tree.leaves(params))):
-            raise mismatch(f"it is for {len(columns[0])} parameters, not {count}")
-        return [dict(zip(source.fields, map(jnp.asarray, row))) for row in zip(*columns)]
-
-    def _from_flat(self, names: Collection[str], params: Any) -> list[Moments]:
-        rows: list[Moments] = []
-        for name in flat_state.named_leaves(params):
-            key = flat_state.stored_name(self.old, name)
-            values = flat_state.moments(self.old, key) if key else {}
-            if not key or set(names) - values.keys():
-                raise mismatch(f"it lacks the moments {', '.join(names)} of {name!r}")
-            self.taken.update((key, it) for it in names)
-            rows.append({it: jnp.asarray(values[it]) for it in names})
-        return rows
+    def _read(self, source: Source, states: str, path: Any, shape: Shape) -> Moments:
+        fields = source.fields
+        if (
+            self._trees.keys() != set(fields.values())
+            or fields.keys() != parse_states(states).keys()
+        ):
+            found, expected = (", ".join(it) or "nothing" for it in (self._trees, fields.values()))
+            raise _mismatch(f"it has {found} in place of {expected}")
+        arrays = self._arrays_at(path)
+        moments = {name: _widened(arrays[field]) for name, field in fields.items()}
+        return source.from_optax(moments, jnp.asarray(self.count))
 
 
-def _filled(new: Any, old: Any) -> Any:
-    if isinstance(new, Pending):
-        return new.convert(Conversion(old))
-    if _has_options(new):
-        shared = {name: x for name, x in new.items() if name not in Options.__annotations__}
-        return new | Conversion(old).fill(shared)
-    if not jax.tree.all(jax.tree.map(lambda x: jnp.shape(x) == jnp.shape(new), old)):
-        raise mismatch(f"an array has another shape than {jnp.shape(new)}")
-    if len(leaves := jax.tree.leaves(old)) != 1:
-        raise mismatch(f"it has a {type(old).__name__} in place of an array")
-    return jnp.array(leaves[0], jnp.result_type(new))
+class _OwnMoments(_Trees):
+    """A `CompressedMoments` in another format, or with other blocks."""
+
+    def __init__(self, old: Mapping[str, Any]) -> None:
+        super().__init__(old["count"], old["arrays"])
+        self._offset = old["offset"]
+
+    def _read(self, source: Source, states: str, path: Any, shape: Shape) -> Moments:
+        arrays = self._arrays_at(path)
+        like = next((x for x in arrays.values() if x.shape == shape), None)
+        try:
+            return decode(states, arrays, self._offset, jnp.zeros(shape) if like is None else like)
+        except ValueError as error:
+            raise _mismatch(f"the state of {dotted_name(path)!r} {error}") from None
+
+
+class _FlatMoments(OldMoments):
+    def __init__(self, flat: FlatState) -> None:
+        self.count, self._flat = flat.step, flat
+
+    def _read(self, source: Source, states: str, path: Any, shape: Shape) -> Moments:
+        try:
+            moments = self._flat.read(dotted_name(path), states, shape)
+        except ValueError as error:
+            raise _mismatch(error) from None
+        return source.from_rule(jax.tree.map(_widened, moments), jnp.asarray(self.count))
+
+
+def _is_moments(node: object) -> bool:
+    return isinstance(node, CompressedMoments)
+
+
+def _converted(new: CompressedMoments, old: OldMoments) -> CompressedMoments:
+    if new.convert is None:
+        raise ValueError("expected a transformation whose init returns slimstep's state unchanged")
+    return new.convert(new, old)
+
+
+def _fill_moments(new: CompressedMoments, old: Any, params: Any) -> Any:
+    if not isinstance(old, dict):
+        raise _mismatch("it has an array in place of a state")
+    if "arrays" not in old:
+        return _converted(new, _OptaxMoments(old))
+    forms = (
+        {key: (x.shape, x.dtype) for key, x in _by_key(it).items()}
+        for it in (new.arrays, old["arrays"])
+    )
+    if next(forms) == next(forms):  # The codes are kept, and not rounded again.
+        return _fill_children(new, old, params)
+    return _converted(new, _OwnMoments(old))
+
+
+def _fill_from_flat(new: Any, flat: FlatState) -> Any:
+    def fill(leaf: Any) -> Any:
+        if _is_moments(leaf):
+            return _converted(leaf, _FlatMoments(flat))
+        if leaf.shape or leaf.dtype != jnp.int32:
+            raise _mismatch("slimstep.optax had no such optimizer; use from_rule")
+        return jnp.array(flat.step, jnp.int32)  # A schedule's count.
+
+    converted = jax.tree.map(fill, new, is_leaf=_is_moments)
+    for name, moment in flat.unread():
+        raise _mismatch(f"nothing would use the moment {moment!r} of {name!r}")
+    return converted
+
+
+def _fill_optimizer(new: OptimizerState, old: Any, params: Any) -> Any:
+    if isinstance(old, dict) and "inner" in old:
+        return _fill_children(new, old, params)
+    if flat := FlatState.within(old):
+        return _fill_from_flat(new, flat)
+    inner = _fill(new.inner, old, params)
+    counts = optax.tree.get_all_with_path(inner, "count")
+    return OptimizerState(jnp.array(counts[0][1] if counts else 0, jnp.int32), inner)
+
+
+def _with_lead(old: dict[str, Any], params: Any) -> dict[str, Any]:
+    """Return optax's schedule-free state with z − y in place of z."""
+    old, weights = dict(old), _by_key(params)
+
+    def lead(path: Any, z: Array) -> Array:
+        if jnp.shape(y := weights.get(_key(path), ())) != jnp.shape(z):
+            raise _mismatch(f"it has a z for {dotted_name(path)!r}, and no such parameter")
+        return _widened(z) - _widened(y)
+
+    leads = jax.tree.map_with_path(lead, old.pop("z"))
+    old["lead"] = {"count": old.pop("step_count") - 1, "lead": leads}
+    return old
+
+
+def _partitioned(new: optax.PartitionState, old: Mapping[str, Any]) -> dict[str, Any]:
+    """Return optax's `FactoredState` split into the factored parameters and the others."""
+    factored = _by_key(new.inner_states["factored"].inner_state.v)
+
+    def only(tree: Any, is_factored: bool) -> Any:
+        return jax.tree.map_with_path(
+            lambda path, x: x if (_key(path) in factored) == is_factored else {}, tree
+        )
+
+    parts = {
+        "factored": {name: only(old[name], True) for name in ("v_row", "v_col", "v")},
+        "whole": {"nu": only(old["v"], False)},
+    }
+    return {
+        "inner_states": {n: {"inner_state": {"count": old["count"], **x}} for n, x in parts.items()}
+    }
+
+
+def _fill_children(new: Any, old: Any, params: Any, optional: bool = False) -> Any:
+    """Fill each child of a container. If they are `optional`, one that `old` lacks stays as it is."""
+    children, structure = _children(new)
+    assert children is not None
+    if children.keys() == {"value"} and not isinstance(old, dict):
+        old = {"value": old}
+    if not isinstance(old, dict):
+        raise _mismatch(f"it has an array in place of a {type(new).__name__}")
+    if (
+        extra := old.keys()
+        - children.keys()
+        - (Options.__annotations__.keys() if optional else set())
+    ):
+        raise _mismatch(f"it has {', '.join(sorted(extra))}, which a {type(new).__name__} lacks")
+
+    def fill(name: str, child: Any) -> Any:
+        if name not in old and (optional or not jax.tree.leaves(child)):
+            return child
+        if name not in old:
+            raise _mismatch(f"it lacks the {name} of a {type(new).__name__}")
+        if name == "hyperparams":  # Injected ones, which may include slimstep's options.
+            return _fill_children(child, old[name], params, optional=True)
+        return _fill(child, old[name], params)
+
+    return structure.unflatten(fill(*it) for it in children.items())
+
+
+def _fill(new: Any, old: Any, params: Any) -> Any:
+    """Return a state like `new` that has the values of `old`."""
+    fields = old if isinstance(old, dict) else {}
+    if isinstance(new, OptimizerState):
+        return _fill_optimizer(new, old, params)
+    if isinstance(new, CompressedMoments):
+        return _fill_moments(new, old, params)
+    if isinstance(new, ScheduleFreeState) and "z" in fields:
+        old = _with_lead(old, params)
+    if "v_row" in fields and "factored" in getattr(new, "inner_states", ()):
+        old = _partitioned(new, old)
+    if _children(new)[0] is not None:
+        return _fill_children(new, old, params)
+    if isinstance(old, dict) or jnp.shape(old) != jnp.shape(new):
+        raise _mismatch(f"it has something else in place of an array of shape {jnp.shape(new)}")
+    array = jnp.array(old, jnp.result_type(new))
+    is_placed = isinstance(new, jax.Array) and not isinstance(new, jax.core.Tracer) and new.ndim
+    return jax.device_put(array, new.sharding) if is_placed else array
 
 
 def from_optax_state(tx: optax.GradientTransformation, state: Any, params: Any) -> Any:
-    """The state with which `tx` goes on from where another optimizer has got to.
+    """Return the state with which `tx` continues another optimizer's run.
 
     Args:
-        tx: A transformation that is, or has within it, one of `slimstep.jax`.
-        state: The state of the same transformation made with optax or with `slimstep.optax`. It
-            is left as it is.
+        tx: A transformation that is, or contains, one of `slimstep.jax`.
+        state: The state of the same transformation made with optax, with `slimstep.optax`, or with
+            this module in any format. It may be the plain dicts that Flax and Orbax restore without
+            a template. It is not changed.
         params: The parameters, whose sharding the new state takes.
 
     Example:
@@ -188,11 +314,9 @@ def from_optax_state(tx: optax.GradientTransformation, state: Any, params: Any) 
         >>> tx = slimstep.jax.adamw(1e-3)
         >>> updates, state = tx.update(params, slimstep.jax.from_optax_state(tx, old, params), params)
     """
-    token = _converting.set(True)
-    try:
+    with jax.disable_jit():  # A jitted `init` would return copies, which lack `convert`.
         new = tx.init(params)
-    finally:
-        _converting.reset(token)
-    if not any(isinstance(leaf, Pending) for leaf in jax.tree.leaves(new)):
+    nodes = jax.tree.leaves(new, is_leaf=lambda x: isinstance(x, OptimizerState))
+    if not any(isinstance(it, OptimizerState) for it in nodes):
         raise ValueError("expected a transformation that has one of slimstep.jax within it")
-    return Conversion(state).fill(new)
+    return _fill(new, _as_dicts(state), params)

@@ -1,26 +1,18 @@
 """optax's Adafactor. Factored averages are small and stay float32; all else is compressed."""
 
-from typing import Any, NamedTuple, Unpack
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
-
 import optax
 
 from ..core.arrays import Array, Scalar
 from . import scalings
 from .aliases import Mask, Transformation
-from .conversion import Conversion, Pending, is_converting, mismatch
+from .conversion import Source
 from .options import Options, StageConfig, number, refuse_dtypes, with_options
 from .scalings import Rate
 from .transformation import optimizer, widened
-
-
-class _Unfactored(NamedTuple):
-    """The part of optax's state that is for parameters too narrow to factor."""
-
-    count: Array
-    nu: Any
 
 
 def _scale_by_factored_rms(
@@ -35,37 +27,16 @@ def _scale_by_factored_rms(
     def rate(count: Array) -> Scalar:
         return 1 - jnp.float32(count + 1 - offset) ** -exponent
 
+    # optax averages the squares plus eps.
+    source = Source({"v": "nu"}, lambda moments, _: {"v": jnp.maximum(moments["v"] - eps, 0.0)})
     factors = optax.scale_by_factored_rms(factored, exponent, offset, least_length, eps)
     parts = {
         "factored": optax.GradientTransformation(
             lambda params: jax.tree.map(widened, factors.init(params)), factors.update
         ),
-        "whole": scalings.scale_by_rms(config, rate, eps),
+        "whole": scalings.scale_by_rms(config, rate, eps, source=source),
     }
-    both = optax.partition(parts, lambda params: jax.tree.map(label, params))
-
-    def convert(params: Any, new: Any, conversion: Conversion) -> Any:
-        if not isinstance(old := conversion.old, optax.FactoredState):
-            raise mismatch(f"it has a {type(old).__name__} in place of a FactoredState")
-
-        def only(part: str, tree: Any) -> Any:
-            return jax.tree.map(
-                lambda p, x: x if label(p) == part else optax.MaskedNode(), params, tree
-            )
-
-        nu = jax.tree.map(lambda v: jnp.maximum(widened(v) - eps, 0.0), only("whole", old.v))
-        states = {
-            "factored": optax.FactoredState(old.count, *(only("factored", it) for it in old[1:])),
-            "whole": _Unfactored(old.count, nu),
-        }
-        masked = {name: optax.MaskedState(it) for name, it in states.items()}
-        return Conversion(optax.PartitionState(masked)).fill(new)
-
-    def init(params: Any) -> Any:
-        new = both.init(params)
-        return Pending(lambda old: convert(params, new, old)) if is_converting() else new
-
-    return optax.GradientTransformation(init, both.update)
+    return optax.partition(parts, lambda params: jax.tree.map(label, params))
 
 
 @with_options
@@ -85,7 +56,9 @@ def adafactor(
     **options: Unpack[Options],
 ) -> Transformation:
     """`optax.adafactor`, with its momentum and its unfactored averages compressed."""
-    refuse_dtypes(dtype_momentum=None if dtype_momentum == jnp.float32 else dtype_momentum)
+    # `optax.inject_hyperparams` takes the default for a schedule, and passes its value, an array.
+    if not isinstance(dtype_momentum, jax.Array) and dtype_momentum != jnp.float32:
+        refuse_dtypes(dtype_momentum=dtype_momentum)
     config, arguments = StageConfig.of(options), (decay_rate, decay_offset, min_dim_size_to_factor)
     stages = [_scale_by_factored_rms(config, factored, *arguments, eps)]
     if clipping_threshold is not None:
@@ -98,4 +71,4 @@ def adafactor(
         stages.append(scalings.ema(config, momentum))
     if weight_decay_rate is not None:
         stages.append(optax.add_decayed_weights(weight_decay_rate, weight_decay_mask))
-    return optimizer(config, *stages, optax.scale(-1), masks_first=False)
+    return optimizer(config, *stages, optax.scale(-1), widen_gradients=True)

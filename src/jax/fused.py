@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental.buffer_callback import buffer_callback
 
 from ..core.arrays import Array, Scalar
 from ..core.kernels.kernel import Batch, Buffer, Kernel, Launcher
@@ -25,6 +24,9 @@ def _call(
     launcher: Launcher, kernel: Kernel, size: int, arrays: Arrays, key: Scalar, scalars: Scalars
 ) -> dict[str, Array]:
     """Launch on arrays whose blocks are consecutive. XLA lets it write in place where it can."""
+    # It is experimental, so only this path depends on it, and backend="portable" does not.
+    from jax.experimental.buffer_callback import buffer_callback
+
     numbers, given_scalars = split_scalars(scalars)
     names, results = list(kernel.buffers), sorted(kernel.written)  # As JAX flattens a dict.
 
@@ -45,7 +47,7 @@ def _call(
 def evaluate(
     kernel: Kernel, tiling: Tiling, arrays: Arrays, key: Scalar, scalars: Scalars
 ) -> dict[str, Array] | None:
-    """The written buffers, or None if there is no fused kernel for them."""
+    """Return the written buffers, or None if there is no fused kernel for them."""
     packed = any(buffer.packed for buffer in kernel.buffers.values())
     if (packed and tiling.width % 2) or tiling.block > max(FUSED_BLOCKS):
         return None

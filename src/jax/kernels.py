@@ -1,94 +1,65 @@
-"""The kernel of one stateful stage of an optimizer: gradients in, a direction out."""
+"""Adapts the core's kernels to JAX, where a step returns an update and leaves the weights alone."""
 
+import collections
 import dataclasses
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Mapping
 from typing import Any
 
-from ..core.arrays import Array, Namespace, Scalar
+from ..core.arrays import Array
 from ..core.kernels.kernel import Buffer, Kernel
-from ..core.kernels.ops import Ops, is_number
-from ..core.quantization.corrections import StateUpdate
-from ..core.quantization.formats import parse_states
-from ..core.quantization.rounding import Dither, round_to_16_bits
+from ..core.kernels.ops import Ops
+from ..core.quantization.rounding import round_to_16_bits
 from ..core.quantization.state_encoding import StateEncoding
-from ..core.rules.hyperparameters import Hyper, StaticConfig, hyper_view
-from ..core.rules.rule import Moments, Rule
+from ..core.rules.kernels import StepSpec, step_kernel
 from .portable import Arrays, Scalars
-from .storage import stored_buffers
 
-#: `(xp, grad, old, h)` gives the new moments, and `(xp, grad, old, new, h)` the direction.
-Advance = Callable[[Namespace, Array, Moments, Hyper], Moments]
-Direction = Callable[[Namespace, Array, Moments, Moments, Hyper], Array]
-
-
-def is_zero(x: Scalar) -> bool:
-    """Whether a scalar is known to be zero while a kernel is compiled."""
-    return is_number(x) and x == 0
-
-
-@dataclasses.dataclass(frozen=True)
-class Scaling:
-    """The moments of one of the core's rules, with the direction that optax takes from them."""
-
-    rule: Rule
-    direction: Direction
-    #: For moments that do not advance as the rule's do.
-    advance: Advance | None = None
-    #: If the direction is a multiple of m / (√v + offset), which int8 stores, `factor(h)` gives it.
-    factor: Callable[[Hyper], Scalar] | None = None
-
-
-@dataclasses.dataclass(frozen=True)
-class Program:
-    """A scaling with all that its kernel is compiled for, besides formats."""
-
-    scaling: Scaling
-    static: StaticConfig
-    #: Flags and zeros, on which the scaling may branch, and the names of the other scalars.
-    constants: tuple[tuple[str, Any], ...]
-    variables: tuple[str, ...]
-
-    def hyper(self, ops: Ops, scalars: Scalars) -> Hyper:
-        """The `h` of the core's rule, with each scalar of the scaling's own as an attribute."""
-        values = dict(self.constants) | {name: scalars[name] for name in self.variables}
-        h = hyper_view(ops, self.scaling.rule, self.static, values)
-        h.__dict__.update(values, matrix=0.0)
-        return h
-
-    def step(self, ops: Ops, grad: Array, old: Moments, h: Hyper) -> tuple[Array, Moments]:
-        """The direction and the new moments. Where the gradient is not finite, nothing moves."""
-        rule, advance = self.scaling.rule, self.scaling.advance
-        new = advance(ops, grad, old, h) if advance else rule.update(ops, 0.0, grad, old, h)[1]
-        sums = [
-            new[name] for name, it in parse_states(self.static.states).items() if it.kind == "sum"
-        ]
-        finite = ops.all_finite(grad * grad, *sums)
-        new = {name: ops.where(finite, new[name], old[name]) for name in old}
-        return ops.where(finite, self.scaling.direction(ops, grad, old, new, h), 0.0), new
+#: Scalars that are compiled in, so that a rule can branch on them: flags and zeros.
+Constants = tuple[tuple[str, Any], ...]
 
 
 @functools.cache
-def scaling_kernel(program: Program, format: str, dtype: str, directs: bool) -> Kernel:
-    """Advances compressed moments and, if it `directs`, replaces the gradient by the direction.
+def with_one_offset(kernel: Kernel, encoding: StateEncoding) -> Kernel:
+    """Return the kernel for JAX's state, which has one offset for all blocks: scalar "old_offset"."""
+    offsets = encoding.offsets.values()
 
-    Besides the program's scalars it takes "tick", and the "old_offset" of the stored ratios.
+    def function(ops: Ops, inputs: Arrays, scalars: Scalars) -> Mapping[str, Array]:
+        given = {**inputs, **dict.fromkeys(offsets, scalars["old_offset"])}
+        return kernel.function(ops, given, scalars)
+
+    buffers = {name: it for name, it in kernel.buffers.items() if name not in offsets}
+    return dataclasses.replace(kernel, function=function, buffers=buffers)
+
+
+@functools.cache
+def update_kernel(
+    spec: StepSpec, constants: Constants, has_weights: bool, writes_update: bool
+) -> Kernel:
+    """Return the core's step, changed to write the update over the gradient, or not at all.
+
+    Without weights it steps from zero. Where the step is not finite, the state stays as it was and
+    the update is NaN, as in optax. A gradient whose square overflows is only left out.
     """
-    rule, encoding = program.scaling.rule, StateEncoding(format, program.static.states)
+    step = with_one_offset(step_kernel(spec), spec.encoding)
 
-    def function(ops: Ops, inputs: Arrays, scalars: Scalars) -> dict[str, Array]:
-        h, grad = program.hyper(ops, scalars), inputs["grad"]
-        stored = {**inputs, **dict.fromkeys(encoding.offsets.values(), scalars["old_offset"])}
-        old = encoding.decode(ops, stored)
-        direction, new = program.step(ops, grad, old, h)
-        offset, decays = h.offset if rule.offset else None, rule.decays(h) if rule.decays else {}
-        update = StateUpdate(ops, encoding, stored, old, grad, h.step, decays, offset)
-        dithers = Dither.streams(ops, scalars["tick"], encoding.block, len(new))
-        if dtype != "float32":
-            direction = round_to_16_bits(ops, direction, dtype, None)
-        return {"grad": direction, **update.encode(new, program.static.slow_averages, dithers)}
+    def function(ops: Ops, inputs: Arrays, scalars: Scalars) -> Mapping[str, Array]:
+        grad, old = inputs["grad"], inputs.get("param", 0.0)
+        scalars = collections.ChainMap(dict(constants), scalars)  # type: ignore[arg-type]
+        outputs = step.function(ops, {**inputs, "param": old}, scalars)
+        update = outputs["param"] - old if has_weights else outputs["param"]
+        if spec.grad != spec.compute_dtype:
+            update = round_to_16_bits(ops, update, spec.grad, None)
+        is_left_out = ops.isfinite(grad) & ~ops.isfinite(grad * grad)
+        if has_weights:  # Such as the -inf of a mask, which stays.
+            is_left_out = is_left_out | ~ops.isfinite(old)
+        failure = ops.where(is_left_out, 0.0, math.nan)
+        return {**outputs, "grad": ops.where(outputs["nonfinite"] > 0.0, failure, update)}
 
-    gradient = Buffer(dtype, access="update" if directs else "read", role="gradient")
-    buffers = {"grad": gradient, **stored_buffers(encoding)}
-    name = f"{rule.name} with {format} state and {dtype} gradients"
-    return Kernel(name, function, buffers, encoding.block, flush=True)
+    buffers = {name: it for name, it in step.buffers.items() if name != "param"}
+    buffers["grad"] = Buffer(
+        spec.grad, access="update" if writes_update else "read", role="gradient"
+    )
+    if has_weights:
+        buffers["param"] = Buffer(spec.param, access="read", role="weight")
+    return dataclasses.replace(step, function=function, buffers=buffers, totals=())

@@ -1,4 +1,4 @@
-"""Runs a kernel on JAX's arrays, in the way that suits the program that it is compiled into.
+"""Runs a kernel on JAX arrays: fused in a program for one CPU device, and otherwise through XLA.
 
 While a function is traced, nothing tells its platform, its number of devices or whether it is
 being exported. A kernel is therefore a primitive, and the choice is made when that is lowered.
@@ -22,11 +22,12 @@ from .sharding import as_auto
 from .tiling import Tiling
 
 #: XLA steps a smaller tensor in less time than a call into Python takes.
-_WORTH_A_CALL = 1 << 14
+_LEAST_FUSED_SIZE = 1 << 14
 #: On a CPU, a piece's intermediate values take some 16 bytes an element. With this many pieces
-#: that is half a byte a parameter, and within these sizes it repays a turn and stays in cache.
+#: that is half a byte a parameter. A piece of these sizes is large enough to amortize an iteration of
+#: the loop, and small enough for the cache.
 _CPU_PIECES, _LEAST_CPU_PIECE, _LARGEST_CPU_PIECE = 32, 1 << 11, 1 << 15
-#: Elsewhere, a piece has to repay the launch of each of its operations.
+#: Elsewhere, a piece has to amortize the launch of each of its operations.
 _ACCELERATOR_PIECE = 1 << 24
 
 
@@ -49,7 +50,7 @@ class _Launch:
     def results(self, written: Arrays) -> list[Array]:
         return [written[name] for name in self.kernel.written]
 
-    def at_one_go(self, *operands: Array) -> list[Array]:
+    def evaluate_whole(self, *operands: Array) -> list[Array]:
         return self.results(portable.evaluate(*self.arguments(operands)))
 
     def written_operands(self, *operands: Any) -> list[Any]:
@@ -66,28 +67,30 @@ def _lower(context: mlir.LoweringRuleContext, *operands: Any, launch: _Launch) -
         devices = axes.num_devices
     on_cpu, size = tuple(module.platforms) == ("cpu",), launch.tiling.size // devices
     # An exported program cannot hold a call into Python, and XLA cannot partition one.
-    alone = devices == 1 and not isinstance(axes, mlir.SPMDAxisContext)
-    calls = on_cpu and alone and not module.lowering_parameters.for_export
+    is_one_device = devices == 1 and not isinstance(axes, mlir.SPMDAxisContext)
+    may_call = on_cpu and is_one_device and not module.lowering_parameters.for_export
     piece = min(max(size // _CPU_PIECES, _LEAST_CPU_PIECE), _LARGEST_CPU_PIECE)
-    pieces = ceil_div(size, piece if on_cpu else _ACCELERATOR_PIECE) if size >= _WORTH_A_CALL else 1
+    pieces = (
+        ceil_div(size, piece if on_cpu else _ACCELERATOR_PIECE) if size >= _LEAST_FUSED_SIZE else 1
+    )
 
     def run(*operands: Array) -> list[Array]:
         arguments = launch.arguments(operands)
-        worthwhile = calls and launch.may_fuse and size >= _WORTH_A_CALL
-        written = fused.evaluate(*arguments) if worthwhile else None
+        is_fused = may_call and launch.may_fuse and size >= _LEAST_FUSED_SIZE
+        written = fused.evaluate(*arguments) if is_fused else None
         return launch.results(written or portable.evaluate_in_pieces(*arguments, pieces, devices))
 
     return mlir.lower_fun(run, multiple_results=True)(context, *operands)
 
 
 def _batch(operands: Sequence[Array], axes: Sequence[int | None], *, launch: _Launch) -> Any:
-    results = jax.vmap(launch.at_one_go, tuple(axes))(*operands)
+    results = jax.vmap(launch.evaluate_whole, tuple(axes))(*operands)
     return results, [0] * len(results)
 
 
 _primitive = Primitive("slimstep_kernel")
 _primitive.multiple_results = True
-_primitive.def_impl(lambda *operands, launch: launch.at_one_go(*operands))
+_primitive.def_impl(lambda *operands, launch: launch.evaluate_whole(*operands))
 _primitive.def_abstract_eval(lambda *types, launch: launch.written_operands(*types))
 batching.primitive_batchers[_primitive] = _batch
 mlir.register_lowering(_primitive, _lower)
@@ -100,7 +103,7 @@ def _bind(launch: _Launch, *operands: Array) -> list[Array]:
 
 @_bind.defjvp
 def _differentiate(launch: _Launch, primals: Any, tangents: Any) -> Any:
-    return jax.jvp(launch.at_one_go, primals, tangents)
+    return jax.jvp(launch.evaluate_whole, primals, tangents)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -118,7 +121,7 @@ def _run(launch: _Launch, *operands: Array) -> list[Array]:
 def run(
     kernel: Kernel, tiling: Tiling, arrays: Arrays, key: Scalar, scalars: Scalars, may_fuse: bool
 ) -> dict[str, Array]:
-    """The buffers that a kernel writes, each sharded like the array that it replaces."""
+    """Return the buffers that a kernel writes, each sharded like the array that it replaces."""
     numbers, traced = split_scalars(scalars)
     launch = _Launch(kernel, tiling, tuple(numbers.items()), tuple(traced), may_fuse)
     buffers = (arrays[name] for name in kernel.buffers)

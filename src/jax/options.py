@@ -12,8 +12,17 @@ import jax.numpy as jnp
 from ..core.arrays import Array, Scalar
 from ..core.checks import as_float, is_count
 from ..core.options import DEFAULT_OPTIONS, StateConfig
-from ..core.quantization.formats import Sparse, State, StateOption
+from ..core.quantization.formats import (
+    DENSE,
+    FormatChoice,
+    Sparse,
+    StateOption,
+    check_choice,
+    check_state_names,
+    parse_states,
+)
 from ..core.quantization.rounding import int32, noise_key
+from ..core.quantization.state_encoding import StateEncoding
 from ..core.runtime.device import PORTABLE, chosen_backend
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -29,54 +38,52 @@ class Options(TypedDict, total=False):
     seed: int | None
 
 
-_DEFAULTS: Mapping[str, Any] = {
+#: The core's defaults, except that the state is compressed.
+DEFAULTS: Mapping[str, Any] = {
+    **{name: it for name, it in DEFAULT_OPTIONS.items() if name in Options.__annotations__},
     "state": "int8",
-    "min_size": DEFAULT_OPTIONS["min_size"],
     "shards": 8,
-    "backend": None,
-    "seed": DEFAULT_OPTIONS["seed"],
 }
 _DOCUMENTATION = """
 Args:
-    state: The format: "int8", "int4", "bf16", "fp16" or "fp32". Or a function that gives one for
-        a parameter's dotted name and array.
+    state: The format: {formats}. Or a dict with a format for each state, or a function that gives
+        either from a parameter's dotted name and array.
     min_size: Smaller parameters have float32 state. None means {min_size}.
     shards: The state can be split along each axis in any number of ways that divides this, with
         no communication in a step. It decides the state's shapes. None means {shards}.
     backend: "portable" never calls the fused CPU kernel.
     seed: For stochastic rounding. None means {seed}.
-""".format_map(_DEFAULTS)
+""".format(formats=", ".join(f'"{it}"' for it in DENSE), **DEFAULTS)
 
 
-def spell_out_keywords(function: Any, options: type, **defaults: Any) -> None:
-    """Replace `**options` in a function's signature by the keys of a TypedDict.
-
-    A default is None unless given: `optax.inject_hyperparams` would trace any number that it found.
-    """
-    signature, keyword = inspect.signature(function), inspect.Parameter.KEYWORD_ONLY
-    *named, _ = signature.parameters.values()
-    named += [
-        inspect.Parameter(name, keyword, default=defaults.get(name), annotation=kind)
-        for name, kind in options.__annotations__.items()
-    ]
-    function.__signature__ = signature.replace(parameters=named)
-
-
-def with_options(function: Function) -> Function:
-    """Show each option in a function's signature and docstring."""
-    spell_out_keywords(function, Options, state=_DEFAULTS["state"])
+def document_options(function: Function) -> Function:
+    """Add the options to a function's docstring."""
     function.__doc__ = f"{inspect.cleandoc(function.__doc__ or '')}\n{_DOCUMENTATION}"
     return function
 
 
-def may_fuse(backend: str | None) -> bool:
+def with_options(function: Function) -> Function:
+    """Show each option in a function's docstring, and in its signature in place of `**options`.
+
+    A number's default is None there: `optax.inject_hyperparams` would trace any that it found.
+    """
+    signature, keyword = inspect.signature(function), inspect.Parameter.KEYWORD_ONLY
+    *named, _ = signature.parameters.values()
+    for name, kind in Options.__annotations__.items():
+        default = None if is_count(DEFAULTS[name]) else DEFAULTS[name]
+        named.append(inspect.Parameter(name, keyword, default=default, annotation=kind))
+    function.__signature__ = signature.replace(parameters=named)  # type: ignore[attr-defined]
+    return document_options(function)
+
+
+def _may_fuse(backend: str | None) -> bool:
     """Whether the option `backend` allows the fused CPU kernel."""
     if backend not in (None, PORTABLE):
         raise ValueError(f"backend must be None or {PORTABLE!r} for JAX, got {backend!r}")
     return chosen_backend(backend) != PORTABLE
 
 
-def refuse_sparse(format: object, what: str) -> None:
+def _refuse_sparse(format: object, what: str) -> None:
     if isinstance(format, Sparse):
         raise ValueError(f"{what}: Sparse state changes size, which jit cannot do")
 
@@ -92,42 +99,64 @@ def _count(value: Any, name: str, least: int = 0) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class StageConfig:
-    """The options, checked. An update needs none of the numbers to be concrete."""
+    """The checked options of one optimizer. The numbers may be traced, except for `init`."""
 
     state: StateOption
     min_size: Any
     shards: Any
     may_fuse: bool
     seed: Scalar
+    #: The states that a dict of formats may name. Each stage adds its own.
+    state_names: set[str] = dataclasses.field(default_factory=set)
 
     @classmethod
     def of(cls, options: Options) -> "StageConfig":
-        if unknown := options.keys() - _DEFAULTS.keys():
+        if unknown := options.keys() - DEFAULTS.keys():
             raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
         given = {name: x for name, x in options.items() if x is not None or name == "state"}
-        values = {**_DEFAULTS, **given}
+        values = {**DEFAULTS, **given}
         if isinstance(values["state"], jax.Array):
             raise TypeError("a function for state= belongs in inject_hyperparams' static_args")
-        refuse_sparse(StateConfig(values["state"], 0).state, "state")
+        _refuse_sparse(StateConfig(values["state"], 0).state, "state")
         for name, least in ("min_size", 0), ("shards", 1), ("seed", 0):
             if not isinstance(values[name], jax.core.Tracer):
                 values[name] = _count(values[name], name, least)
-        return cls(may_fuse=may_fuse(values.pop("backend")), **values)
+        return cls(may_fuse=_may_fuse(values.pop("backend")), **values)
 
-    def format(self, name: str, param: Array, states: Mapping[str, State]) -> str:
-        """The format of one parameter's state. A scalar has no blocks, so it is never compressed."""
-        least = max(_count(self.min_size, "min_size"), 2)
-        config = StateConfig(self.state, least, default_format=_DEFAULTS["state"])
-        format = config.format(name, param, param.size, param.dtype == "float64", states)
-        refuse_sparse(format, f"parameter {name!r}")
-        return str(format)
+    def _core_config(self, choice: FormatChoice, min_size: int = 0) -> StateConfig:
+        return StateConfig(choice, min_size, default_format=DEFAULTS["state"])
+
+    def format(self, name: str, param: Array, states: str) -> str:
+        """Return the format of one parameter's states. A scalar is never compressed."""
+        choice, what = self.state, f"state for parameter {name!r}"
+        if callable(choice):
+            choice = check_choice(choice(name, param), what)
+            check_state_names(choice, self.state_names, what)
+            _refuse_sparse(choice, what)
+        config = self._core_config(choice, max(_count(self.min_size, "min_size"), 2))
+        is_double = param.dtype == "float64"
+        return str(config.format(name, param, param.size, is_double, parse_states(states)))
+
+    def encodings(self, states: str) -> list[StateEncoding]:
+        """Return the encodings that `state` may give the described states, apart from mixtures."""
+        choices = DENSE if callable(self.state) else [self.state, "fp32"]
+        formats = [
+            self._core_config(it).format("", None, 1, False, parse_states(states)) for it in choices
+        ]
+        return [StateEncoding(str(it), states) for it in formats]
+
+    def allows(self, encoding: StateEncoding) -> bool:
+        """Whether `state` can mean this encoding."""
+        if callable(self.state) or encoding.format == "fp64":
+            return True
+        return any(it.formats == encoding.formats for it in self.encodings(encoding.description))
 
     @property
     def shard_count(self) -> int:
         return _count(self.shards, "shards", 1)
 
     def noise_key(self, purpose: str, position: int) -> Scalar:
-        """The identity for rounding noise of the tree's leaf at `position`."""
+        """Return the key of the rounding noise for the tree's leaf at `position`."""
         seed = int32(self.seed) if isinstance(self.seed, int) else self.seed
         key = seed * int32(0x9E3779B1) + noise_key(position, purpose)
         return int32(key) if isinstance(key, int) else key
@@ -141,7 +170,7 @@ def refuse_dtypes(**arguments: Any) -> None:
 
 
 def number(value: Any, name: str, least: float = 0.0) -> Scalar:
-    """A hyperparameter as a checked float, or as a scalar of at least float32 if it is JAX's."""
+    """Return a hyperparameter as a checked float or, if it is a JAX array, in at least float32."""
     if not isinstance(value, jax.Array):
         return as_float(value, name, least)
     if value.shape:
@@ -152,7 +181,7 @@ def number(value: Any, name: str, least: float = 0.0) -> Scalar:
 def decay_rate(
     value: Any, name: str, default: float, most: float = math.nextafter(1.0, 0.0)
 ) -> Scalar:
-    """A decay rate, likewise.
+    """Return a decay rate as `number` does, and check that it is at most `most`.
 
     `optax.inject_hyperparams` gives hyperparameters the weights' dtype. bfloat16 rounds 0.999 to
     1, which would stop every update, so a 16-bit value that is the default's rounding is the default.

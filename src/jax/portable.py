@@ -1,4 +1,4 @@
-"""Runs a kernel as XLA's own operations, on any platform and under any sharding."""
+"""Runs a kernel as plain XLA operations, on any platform and under any sharding."""
 
 import functools
 import math
@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from ..core.arrays import Array, Scalar, ceil_div
+from ..core.elements import ELEMENTS
+from ..core.kernels import reference
 from ..core.kernels.kernel import Buffer, Kernel
 from ..core.kernels.ops import Ops, is_number
 from .tiling import Shape, Tiling, largest_divisor, resized
@@ -19,10 +21,12 @@ Scalars = Mapping[str, Scalar]
 _KEYS, _VALID = "block keys", "valid elements"
 #: The longest axis that XLA reduces with vector instructions on a CPU.
 _SHORT_AXIS = 32
+#: These floats are stored as int16, and XLA can reinterpret that for nothing.
+_HELD_AS_BITS = ("float16", "bfloat16")
 
 
 def split_scalars(scalars: Scalars) -> tuple[dict[str, float], dict[str, Array]]:
-    """Python's numbers, which keep their precision, and the arrays that have to be traced."""
+    """Return the Python numbers, which keep their precision, and the arrays, which are traced."""
     numbers = {name: x for name, x in scalars.items() if is_number(x)}
     return numbers, {name: x for name, x in scalars.items() if name not in numbers}
 
@@ -54,29 +58,23 @@ class BlockOps(Ops):
         return window + jnp.expand_dims(places, [axis - 1 for axis in self._axes])
 
 
-def _widen(x: Array, buffer: Buffer, width: int) -> Array:
-    """Stored elements as the float32, float64 or int32 that kernels compute with."""
-    if buffer.element in ("float16", "bfloat16"):
-        return jax.lax.bitcast_convert_type(x, jnp.dtype(buffer.element)).astype(jnp.float32)
-    if jnp.issubdtype(x.dtype, jnp.floating):
-        return x
-    x = x.astype(jnp.int32)
-    if buffer.packed:
-        x = jnp.stack([x & 15, x >> 4], axis=-1).reshape(*x.shape[:-1], -1)[..., :width]
-    return (x ^ 8) - 8 if buffer.element == "int4" else x
+def _widen(ops: Ops, x: Array, buffer: Buffer, width: int) -> Array:
+    if buffer.element in _HELD_AS_BITS:
+        x = jax.lax.bitcast_convert_type(x, jnp.dtype(buffer.element))
+    x = reference.widen(ops, x, buffer)
+    return x[..., :width] if buffer.packed else x
 
 
-def _narrow(x: Array, buffer: Buffer, like: Array) -> Array:
-    if buffer.element in ("float16", "bfloat16"):
+def _narrow(ops: Ops, x: Array, buffer: Buffer, like: Array) -> Array:
+    if buffer.element in _HELD_AS_BITS:
         return jax.lax.bitcast_convert_type(x.astype(buffer.element), like.dtype)
     if buffer.packed:
-        pairs = resized(x, 2 * like.shape[-1]).reshape(*like.shape, 2)
-        x = (pairs[..., 0] & 15) | ((pairs[..., 1] & 15) << 4)
-    return x.astype(like.dtype)
+        x = resized(x, 8 // ELEMENTS[buffer.element].bits * like.shape[-1])
+    return reference.narrow(ops, x, buffer, like)
 
 
 def flat_index(shape: Shape) -> Array:
-    """Each entry's row-major index, computed where the entry is."""
+    """Return each element's row-major index, computed on the device that has the element."""
     index = jnp.zeros((), jnp.int32)
     for axis, length in enumerate(shape):
         index = index * length + jax.lax.broadcasted_iota(jnp.int32, shape, axis)
@@ -94,12 +92,12 @@ def _to_blocks(kernel: Kernel, tiling: Tiling, arrays: Arrays, key: Scalar) -> d
 def _on_blocks(kernel: Kernel, box: Shape, blocks: Arrays, scalars: Scalars) -> dict[str, Array]:
     ops = BlockOps(box)
     ops.block_key, ops.valid = blocks[_KEYS], blocks.get(_VALID, True)
-    inputs = {name: _widen(blocks[name], it, box[-1]) for name, it in kernel.buffers.items()}
+    inputs = {name: _widen(ops, blocks[name], it, box[-1]) for name, it in kernel.buffers.items()}
     results = kernel.function(ops, inputs, scalars)
     outputs = {name: jnp.sum(results[name]) for name in kernel.totals}
     for name in kernel.written:
         wide = jnp.broadcast_to(results[name], inputs[name].shape)
-        outputs[name] = _narrow(wide, kernel.buffers[name], blocks[name])
+        outputs[name] = _narrow(ops, wide, kernel.buffers[name], blocks[name])
     return outputs
 
 
@@ -111,9 +109,14 @@ def _from_blocks(kernel: Kernel, tiling: Tiling, outputs: Arrays) -> dict[str, A
 
 
 def evaluate(
-    kernel: Kernel, tiling: Tiling, arrays: Arrays, key: Scalar, scalars: Scalars
+    kernel: Kernel, tiling: Tiling | None, arrays: Arrays, key: Scalar, scalars: Scalars
 ) -> dict[str, Array]:
-    """The written buffers and the totals, computed at one go."""
+    """Return the written buffers and the totals, computed for the whole tensor at once.
+
+    With no tiling, the kernel must be elementwise and must round nothing.
+    """
+    if tiling is None:
+        return _on_blocks(kernel, (1,), {**arrays, _KEYS: jnp.zeros((1, 1), jnp.int32)}, scalars)
     blocks = _to_blocks(kernel, tiling, arrays, key)
     return _from_blocks(kernel, tiling, _on_blocks(kernel, tiling.box, blocks, scalars))
 
@@ -127,7 +130,7 @@ def evaluate_in_pieces(
     pieces: int,
     devices: int,
 ) -> dict[str, Array]:
-    """The written buffers, from a loop that updates them in place in about so many `pieces`.
+    """Return the written buffers, from a loop of about `pieces` iterations that works in place.
 
     XLA keeps a kernel's intermediate values in memory, so this bounds their size. A piece takes
     the same blocks from every part into which `devices` could divide the tensor, so each device
@@ -141,7 +144,7 @@ def evaluate_in_pieces(
         return evaluate(kernel, tiling, arrays, key, scalars)
     limit = max(1, count // pieces)
     length = exact if 2 * (exact := largest_divisor(count, limit)) > limit else limit
-    turns = ceil_div(count, length)
+    iterations = ceil_div(count, length)
 
     def split(x: Array) -> Array:
         return x.reshape(*x.shape[: axis - 1], parts[longest], -1, *x.shape[axis:])
@@ -160,16 +163,16 @@ def evaluate_in_pieces(
             x, start(number), length, axis, allow_negative_indices=False
         )
 
-    # A turn first writes the results of the one before. Were it to write its own, XLA could not
-    # tell that every read comes before that, and would copy the whole array at each turn.
-    def turn(number: Array, carried: tuple[Arrays, Arrays]) -> tuple[Arrays, Arrays]:
+    # Each iteration writes the results of the previous one. If it wrote its own, XLA could not tell
+    # that all reads come first, and would copy the whole array in every iteration.
+    def iterate(number: Array, carried: tuple[Arrays, Arrays]) -> tuple[Arrays, Arrays]:
         written = {
             name: jax.lax.dynamic_update_slice_in_dim(
                 x, carried[1][name], start(number - 1), axis, allow_negative_indices=False
             )
             for name, x in carried[0].items()
         }
-        # What is only read is reshaped here. Outside the loop, that would make XLA copy it.
+        # Read-only arrays are reshaped here: outside the loop, XLA would copy them.
         old = {name: read(x, number) for name, x in {**in_parts(), **written}.items()}
         new = _on_blocks(kernel, tiling.box, jax.tree.map(joined, old), scalars)
         new = {name: split(new[name]) for name in written}
@@ -180,5 +183,5 @@ def evaluate_in_pieces(
 
     written = {name: x for name, x in in_parts().items() if name in kernel.written}
     unchanged = {name: read(x, 0) for name, x in written.items()}
-    written, _ = jax.lax.fori_loop(0, turns + 1, turn, (written, unchanged))
+    written, _ = jax.lax.fori_loop(0, iterations + 1, iterate, (written, unchanged))
     return _from_blocks(kernel, tiling, jax.tree.map(joined, written))

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-
 import optax
 
 from ..core import rules
@@ -20,10 +19,11 @@ from ..core.rules.adam import safe_eps
 from ..core.rules.hyperparameters import Hyper
 from ..core.rules.rule import Moments, Rule
 from .conversion import Source
-from .kernels import Scaling, is_zero
-from .moments import compressed
+from .directions import ROOT_OFFSET, Scaling, compressed
 from .options import StageConfig, decay_rate, number
 from .portable import Scalars
+from .stage import is_zero
+from .step import RATIO_FACTOR
 
 #: A number, or a schedule that maps the count of earlier steps to one.
 Rate = Any
@@ -32,7 +32,7 @@ _TINY = 2.0**-126
 
 
 def at_step(rate: Rate, count: Array) -> Scalar:
-    """The value for the step of this number, counted from 1."""
+    """Return a number or a schedule's value at step `count`, counted from 1."""
     return rate(count - 1) if callable(rate) else rate
 
 
@@ -46,7 +46,7 @@ def _plus(x: Array, weight: Scalar, y: Scalar = 1.0) -> Array:
 
 
 def _momentum_weights(beta: Scalar, count: Array, nesterov: bool) -> dict[str, Scalar]:
-    """The shares of the new average and of the gradient in the debiased momentum."""
+    """Return the weights of the new average and of the gradient in the debiased momentum."""
     if not nesterov:
         return {"m_weight": 1 / _debias(beta, count), "grad_weight": 0.0}
     return {
@@ -60,23 +60,19 @@ def _momentum(xp: Namespace, grad: Array, old: Moments, new: Moments, h: Hyper) 
 
 
 def _adam_scalars(b2: Scalar, eps: Scalar, eps_root: Scalar, v_debias: Scalar) -> Scalars:
-    """eps and eps_root as they stand beside v, rather than beside v̂."""
+    """Return eps and eps_root rescaled for v, where optax adds them to the debiased v̂."""
     root = SCALARS.sqrt(v_debias)
     return {
         "root_debias": root,
-        "offset": SCALARS.clip(safe_eps(SCALARS, eps, 1 - b2) * root, 2.0**-90, 2.0**64),
+        ROOT_OFFSET: safe_eps(SCALARS, eps, 1 - b2) * root,
         "eps_root": _plus(0.0, eps_root, v_debias),
     }
 
 
-def _debiasing(h: Hyper) -> Scalar:
-    return h.m_weight * h.root_debias
-
-
 def _normalised(xp: Namespace, grad: Array, old: Moments, new: Moments, h: Hyper) -> Array:
-    """The momentum over √v̂ + eps, through the quotients that int8 state stores."""
+    """Return the momentum divided by √v̂ + eps, computed from the quotients that int8 stores."""
     divisor = xp.sqrt(_plus(new.get("vmax", new["v"]), h.eps_root)) + h.offset
-    direction = _debiasing(h) * (new["m"] / divisor)
+    direction = (h.m_weight * h.root_debias) * (new["m"] / divisor)
     if "slow" in new:
         direction = direction + (h.alpha * h.root_debias) * (new["slow"] / divisor)
     return _plus(direction, h.grad_weight, h.root_debias * (grad / divisor))
@@ -108,11 +104,13 @@ def scale_by_adam(
     b1, b2, eps, eps_root = _adam_numbers(b1, b2, eps, eps_root)
 
     def scalars(count: Array) -> Scalars:
-        weights = _momentum_weights(b1, count, nesterov)
-        return {**weights, **_adam_scalars(b2, eps, eps_root, _debias(b2, count))}
+        values = _momentum_weights(b1, count, nesterov)
+        values |= _adam_scalars(b2, eps, eps_root, _debias(b2, count))
+        if not nesterov and is_zero(eps_root):
+            values[RATIO_FACTOR] = values["m_weight"] * values["root_debias"]
+        return values
 
-    is_ratio = not nesterov and is_zero(eps_root)
-    scaling = Scaling(rules.ADAM, _normalised, factor=_debiasing if is_ratio else None)
+    scaling = Scaling(rules.ADAM, _normalised)
     return compressed(scaling, config, {"betas": (b1, b2)}, _ADAM_SOURCE, scalars)
 
 
@@ -187,7 +185,7 @@ def scale_by_ademamix(
 
 @functools.cache
 def _own_direction(rule: Rule) -> Scaling:
-    """For a rule that steps as optax does: its step from zero, at a learning rate of −1."""
+    """For a rule that matches optax: the direction is its step from zero at a learning rate of −1."""
     return Scaling(rule, lambda xp, grad, old, new, h: rule.update(xp, 0.0, grad, old, h)[0])
 
 
@@ -225,7 +223,7 @@ def trace(
     """`optax.trace`. Give `learning_rate` if the gradients have already been multiplied by it."""
     momentum = decay_rate(momentum, "momentum", 0.9, 1)
 
-    def from_flat(moments: Moments, count: Array) -> Moments:
+    def from_rule(moments: Moments, count: Array) -> Moments:
         rate = -1.0 if learning_rate is None else at_step(learning_rate, jnp.maximum(count, 1))
         return {"m": -rate * moments["m"]}
 
@@ -233,12 +231,14 @@ def trace(
         weights = (momentum, 1.0) if nesterov else (1.0, 0.0)
         return {"momentum": momentum, **dict(zip(("m_weight", "grad_weight"), weights))}
 
-    source = Source({"m": "trace"}, from_flat=from_flat)
-    return compressed(Scaling(rules.SGD, _momentum), config, _keeping(momentum), source, scalars)
+    source = Source({"m": "trace"}, from_rule=from_rule)
+    return compressed(
+        Scaling(rules.SGD, _momentum), config, _with_momentum_state(momentum), source, scalars
+    )
 
 
-def _keeping(momentum: Scalar) -> dict[str, float]:
-    """The hyperparameters with which SGD has a state, even if its momentum is zero or traced."""
+def _with_momentum_state(momentum: Scalar) -> dict[str, float]:
+    """Return hyperparameters with which SGD has a state, even if its momentum is zero or traced."""
     return {"momentum": momentum if is_number(momentum) and momentum else 0.9}
 
 
@@ -251,14 +251,16 @@ def ema(config: StageConfig, momentum: Any) -> optax.GradientTransformation:
     momentum = decay_rate(momentum, "momentum", 0.9)
     scalars = {"momentum": momentum, "m_weight": 1.0, "grad_weight": 0.0}
     scaling, source = Scaling(rules.SGD, _momentum, _average), Source({"m": "ema"})
-    return compressed(scaling, config, _keeping(momentum), source, lambda count: scalars)
+    return compressed(
+        scaling, config, _with_momentum_state(momentum), source, lambda count: scalars
+    )
 
 
 def muon_momentum(config: StageConfig, beta: Any, nesterov: bool) -> optax.GradientTransformation:
-    """What `optax.contrib.scale_by_muon` goes on to orthogonalise."""
+    """The momentum of `optax.contrib.scale_by_muon`, before it is orthogonalised."""
     beta = decay_rate(beta, "beta", 0.95)
     scalars = functools.partial(_momentum_weights, beta, nesterov=nesterov)
-    scaling = Scaling(rules.MUON, _momentum)
+    scaling = Scaling(rules.MUON, _momentum, _average)
     return compressed(scaling, config, {"momentum": beta}, Source({"m": "mu"}), scalars)
 
 
@@ -284,6 +286,7 @@ def scale_by_rms(
     eps_in_sqrt: bool = True,
     centered: bool = False,
     bias_correction: bool = False,
+    source: Source | None = None,
 ) -> optax.GradientTransformation:
     """`optax.scale_by_rms` or `scale_by_stddev`. `rate` is a checked decay, or a schedule of one."""
     eps, initial = number(eps, "eps"), number(initial_scale, "initial_scale")
@@ -301,7 +304,8 @@ def scale_by_rms(
     def variance(moments: Moments, count: Array) -> Moments:
         return {**moments, "v": jnp.maximum(moments["v"] - moments["mean"] ** 2, 0.0)}
 
-    source = Source({"v": "nu", "mean": "mu"}, variance) if centered else Source({"v": "nu"})
+    if source is None:
+        source = Source({"v": "nu", "mean": "mu"}, variance) if centered else Source({"v": "nu"})
     scaling = Scaling(rules.RMSPROP, _over_rms, _from_initial_scale)
     hyper = {"alpha": rate, "eps": eps, "centered": bool(centered)}
     return compressed(scaling, config, hyper, source, scalars)

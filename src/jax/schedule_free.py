@@ -4,54 +4,34 @@ The weights are the paper's y. As in the core's rule, its z is stored as `lead` 
 16 bits.
 """
 
-from typing import Any, NamedTuple, Unpack
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
-
 import optax
 
 from ..core.arrays import Array, Namespace, Scalar
-from ..core.quantization.formats import FORMATS, describe_states
-from ..core.quantization.state_encoding import StateEncoding
+from ..core.quantization.formats import describe_states
 from ..core.rules import SCHEDULE_FREE_ADAMW
 from ..core.rules.hyperparameters import Hyper
 from ..core.rules.rule import Moments, Rule
-from ..core.rules.schedule_free import lead_to_average
+from ..core.rules.schedule_free import averaged_step, lead_to_average
 from . import scalings
 from .aliases import Transformation, decay_and_descent
-from .conversion import Conversion, Pending, Source, is_converting, mismatch
-from .kernels import Scaling
-from .moments import CompressedMoments, compressed
+from .conversion import Source
+from .directions import Scaling, compressed
 from .options import Options, StageConfig, decay_rate, number, refuse_dtypes, with_options
 from .scalings import Rate
-from .storage import decode, read_layout
-from .transformation import optimizer, widened
-
-
-class ScheduleFreeState(NamedTuple):
-    """As optax's, with the compressed z − y in place of z."""
-
-    b1: Array
-    weight_sum: Array
-    max_lr: Array
-    base_optimizer_state: Any
-    lead: CompressedMoments
-
-
-class _Lead(NamedTuple):
-    """What is taken from optax's z."""
-
-    count: Array
-    lead: Any
+from .states import ScheduleFreeState
+from .storage import decode
+from .transformation import optimizer
 
 
 def _average(
     xp: Namespace, param: Array, z_step: Array, state: Moments, h: Hyper
 ) -> tuple[Array, Moments]:
-    """z takes its step, and has the `share` in the average x."""
-    lead = state["lead"] + h.b1 * z_step
-    return param + (h.share * lead + (1 - h.b1) * z_step), {"lead": lead - h.share * lead}
+    change, lead = averaged_step(state["lead"], -z_step, h.b1, h.share)
+    return param + change, {"lead": lead}
 
 
 _STATES = {"lead": SCHEDULE_FREE_ADAMW.states["lead"]}  # type: ignore[index]
@@ -67,18 +47,11 @@ def _schedule_free(
     def averaging(share: Scalar) -> optax.GradientTransformation:
         return compressed(_AVERAGING, config, {"b1": b1, "share": share}, Source({"lead": "lead"}))
 
-    def convert(params: Any, new: ScheduleFreeState, conversion: Conversion) -> Any:
-        if not isinstance(old := conversion.old, optax.contrib.ScheduleFreeState):
-            raise mismatch(f"it has a {type(old).__name__} in place of a ScheduleFreeState")
-        leads = jax.tree.map(lambda z, y: widened(z) - widened(y), old.z, params)
-        scalars = new.b1, old.weight_sum, old.max_lr
-        lead: Any = _Lead(old.step_count - 1, leads)
-        return Conversion(ScheduleFreeState(*scalars, old.base_optimizer_state, lead)).fill(new)
+    first = averaging(1.0)
 
-    def init(params: Any) -> Any:
+    def init(params: Any) -> ScheduleFreeState:
         scalars = jnp.array(b1, float), jnp.zeros(()), jnp.zeros(())
-        new = ScheduleFreeState(*scalars, base.init(params), averaging(1.0).init(params))
-        return Pending(lambda old: convert(params, new, old)) if is_converting() else new
+        return ScheduleFreeState(*scalars, base.init(params), first.init(params))
 
     def update(grads: Any, state: ScheduleFreeState, params: Any = None, **extra_args: Any) -> Any:
         # optax weighs a step by the learning rate of the next.
@@ -129,23 +102,21 @@ def _is_state(node: object) -> bool:
 
 
 def _averages(state: ScheduleFreeState, params: Any) -> Any:
-    encodings = [StateEncoding(format, describe_states(_STATES)) for format in FORMATS]
-
     def average(param: Array, *parts: Any) -> Array:
         if isinstance(parts[0], optax.MaskedNode) or not jnp.issubdtype(param.dtype, jnp.floating):
             return param
         arrays = dict(zip(state.lead.arrays, parts))
-        lead = decode(*read_layout(encodings, arrays, param.shape), arrays, param)["lead"]
+        lead = decode(describe_states(_STATES), arrays, 0.0, param)["lead"]
         return (param + lead_to_average(state.b1) * lead).astype(param.dtype)
 
     return jax.tree.map(average, jax.tree.map(jnp.asarray, params), *state.lead.arrays.values())
 
 
 def schedule_free_eval_params(state: Any, params: Any) -> Any:
-    """The average of the weights, with which a model trained by `schedule_free_adamw` is evaluated.
+    """Return the average of the weights, for evaluating a model trained by `schedule_free_adamw`.
 
     Args:
-        state: The state of that optimizer, or of a transformation that has it within.
+        state: The state of that optimizer, or of a transformation that contains it.
         params: The weights that are being trained.
     """
     states = list(filter(_is_state, jax.tree.leaves(state, is_leaf=_is_state)))

@@ -1,6 +1,7 @@
 """Gives new arrays the sharding of others, whatever the types of the mesh's axes."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,11 +11,12 @@ from jax.sharding import NamedSharding
 
 from ..core.arrays import Array
 from ..core.kernels.kernel import Buffer
-from .tiling import Shape, Tiling
+from ..core.quantization.formats import FACTOR_AXES
+from .tiling import Shape, Tiling, array_shape
 
 
 def as_auto(function: Callable[..., Any], like: Any, *arguments: Any) -> Any:
-    """Call a function that knows nothing of Explicit axes.
+    """Call a function with any Explicit mesh axes made Auto, so that it need not shard its results.
 
     `like` has the structure of its result. Each leaf is an array whose sharding that result takes,
     or a sharding.
@@ -32,13 +34,18 @@ def as_auto(function: Callable[..., Any], like: Any, *arguments: Any) -> Any:
 
 
 def shard_counts(x: Array) -> Shape:
-    """The number of shards along each axis. Under `jit`, JAX does not tell those of Auto axes."""
-    sharding = jax.typeof(x).sharding if isinstance(x, jax.core.Tracer) else x.sharding
-    return tuple(a // b if b else 1 for a, b in zip(x.shape, sharding.shard_shape(x.shape)))
+    """Return the number of shards along each axis. Under `jit`, JAX does not tell those of Auto axes."""
+    if not isinstance(x, jax.core.Tracer):
+        return tuple(a // b if b else 1 for a, b in zip(x.shape, x.sharding.shard_shape(x.shape)))
+    sharding = jax.typeof(x).sharding
+    return tuple(
+        math.prod(sharding.mesh.shape[name] for name in jax.tree.leaves(names))
+        for names in sharding.spec
+    )
 
 
 def _sharding_for(shape: Shape, param: Array) -> NamedSharding:
-    """The parameter's Explicit sharding, along the axes of `shape` that it divides."""
+    """Return the parameter's Explicit sharding, along those axes of `shape` that it divides."""
     sharding: NamedSharding = jax.typeof(param).sharding
     axes = zip(sharding.spec, shape, shard_counts(param))
     spec = [None if length % count else names for names, length, count in axes]
@@ -47,24 +54,23 @@ def _sharding_for(shape: Shape, param: Array) -> NamedSharding:
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def zeros_beside(param: Array, tiling: Tiling | None, buffers: tuple[Buffer, ...]) -> list[Array]:
-    """A zero array for each buffer, sharded like the parameter. With no tiling, each has its shape.
+    """Return a zero array for each buffer, sharded like the parameter.
 
-    Under `jit`, only a computation from the parameter carries an Auto sharding over. A barrier
-    keeps XLA from simplifying that away too early.
+    Under `jit`, an Auto sharding carries over only to what is computed from the parameter. A barrier
+    keeps XLA from simplifying that computation away too early.
     """
+
+    def part(zero: Array, buffer: Buffer) -> Array:
+        if buffer.factored:
+            return zero.sum([a for a in FACTOR_AXES[buffer.per] if -a <= zero.ndim], keepdims=True)
+        if tiling is None:
+            return zero
+        corner = [it for length in tiling.box_of(buffer) for it in (slice(None), slice(length))]
+        return tiling.from_blocks(tiling.to_blocks(zero, Buffer("int8"))[tuple(corner)], buffer)
 
     def zeros(param: Array) -> list[Array]:
         zero = (param != param).astype(jnp.int8) * jax.lax.optimization_barrier(jnp.int8(0))
-        if tiling is None:
-            return [zero.astype(it.held_as) for it in buffers]
-        blocks = tiling.to_blocks(zero, Buffer("int8"))
-        corners = [
-            blocks[
-                tuple(cut for length in tiling.box_of(it) for cut in (slice(None), slice(length)))
-            ]
-            for it in buffers
-        ]
-        return [tiling.from_blocks(x, it).astype(it.held_as) for x, it in zip(corners, buffers)]
+        return [part(zero, it).astype(it.held_as) for it in buffers]
 
-    like = [_sharding_for(tiling.shape_of(it), param) if tiling else param for it in buffers]
+    like = [_sharding_for(array_shape(it, tiling, param.shape), param) for it in buffers]
     return list(as_auto(zeros, like, param))

@@ -1,88 +1,146 @@
-"""One parameter's step through a stage whose moments are compressed."""
+"""One parameter's step through a stage with compressed state."""
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from ..core.arrays import Array, Scalar
+from ..core.kernels.factored import expanded
+from ..core.kernels.kernel import Kernel
 from ..core.kernels.ops import Ops
-from ..core.quantization.state_encoding import StateEncoding
-from . import launch
-from .kernels import Program, scaling_kernel
+from ..core.quantization.formats import FACTOR_AXES
+from ..core.rules import kernels as core
+from ..core.rules.kernels import StepSpec
+from ..core.step.matrices import apply_matrix_function
+from . import launch, portable
+from .kernels import Constants, update_kernel, with_one_offset
 from .portable import Arrays, Scalars, split_scalars
 from .sharding import as_auto
 from .tiling import Tiling
 
+#: A stage gives this scalar if its update is the scalar times the m / (√v + offset) that int8 stores.
+RATIO_FACTOR = "ratio_factor"
+
 
 @dataclasses.dataclass(frozen=True)
-class CompressedStep:
-    program: Program
-    encoding: StateEncoding
-    tiling: Tiling
+class ParameterStep:
+    """Everything that one parameter's step is compiled for."""
+
+    spec: StepSpec
+    constants: Constants
+    #: None if the state has no blocks.
+    tiling: Tiling | None
     may_fuse: bool
 
-    def __call__(self, grad: Array, arrays: Arrays, key: Scalar, scalars: Scalars) -> Any:
-        """The direction, in at least float32, and the new arrays."""
-        numbers, traced = split_scalars(scalars)
-        return _jitted(self, tuple(numbers.items()), grad, arrays, key, traced)
+    def __call__(self, arrays: Arrays, key: Scalar, scalars: Scalars) -> tuple[Array, Arrays]:
+        """Return the update, in at least float32, and the new state arrays.
 
-    @property
-    def stores_direction(self) -> bool:
-        """Whether the new codes are the direction, but for a factor and their rounding."""
-        program = self.program
-        return bool(
-            program.scaling.factor and self.encoding.offsets and not program.static.slow_averages
-        )
+        `arrays` has the state arrays, "grad", and "param" if the rule reads the weights.
+        """
+        numbers, traced = split_scalars(scalars)
+        return _jitted(self, tuple(numbers.items()), arrays, key, traced)  # type: ignore[no-any-return]
 
     def run(
-        self, directs: bool, numbers: Any, grad: Array, arrays: Arrays, key: Array, traced: Scalars
+        self, numbers: Any, arrays: Arrays, key: Array, traced: Scalars, exact: bool = False
     ) -> tuple[Array, Arrays]:
-        """If the kernel `directs`, it writes the direction over the gradient, even in bfloat16."""
-        if grad.dtype == jnp.bfloat16:  # XLA would widen all of it to move a piece.
-            dtype, given = "bfloat16", jax.lax.bitcast_convert_type(grad, jnp.int16)
-        else:
-            dtype, given = "float32", grad.astype(jnp.float32)
-        kernel = scaling_kernel(self.program, self.encoding.format, dtype, directs)
-        scalars, operands = {**dict(numbers), **traced}, {**arrays, "grad": given}
-        new = launch.run(kernel, self.tiling, operands, key, scalars, self.may_fuse)
-        if not directs:
-            direction = self._read_direction(grad.astype(jnp.float32), new, scalars)
-        elif (direction := new.pop("grad")).dtype == jnp.int16:
-            direction = jax.lax.bitcast_convert_type(direction, jnp.bfloat16)
-        return direction.astype(jnp.promote_types(grad.dtype, jnp.float32)), new
+        """Trace the step. If it is `exact`, the update is not rounded to codes or to bfloat16."""
+        spec, grad, scalars = self.spec, arrays["grad"], {**dict(numbers), **traced}
+        has_weights, factor = "param" in arrays, scalars.get(RATIO_FACTOR)
+        given = {**arrays, "grad": grad.astype(spec.grad)}
+        if grad.dtype == jnp.bfloat16 and self.tiling and not (has_weights or exact):
+            # XLA would widen the whole gradient in order to slice it.
+            spec = dataclasses.replace(spec, grad="bfloat16")
+            given["grad"] = jax.lax.bitcast_convert_type(grad, jnp.int16)
+        factors: Arrays = {}
+        if spec.encoding.factors or spec.norms or spec.rule.matrix:
+            factors, matrix, norms = self._whole_tensor_values(given, dict(numbers), traced)
+            given, scalars = given | _broadcast(factors, grad) | matrix, scalars | norms
 
-    def _read_direction(self, grad: Array, new: Arrays, scalars: Scalars) -> Array:
-        """XLA fuses this into whatever applies the update, so the direction is never in memory."""
-        ops, codec, factor = Ops(jnp), self.encoding.codec("m"), self.program.scaling.factor
-        assert factor
+        is_stored = factor is not None and spec.encoding.offsets and not spec.static.slow_averages
+        kernel = expanded(update_kernel(spec, self.constants, has_weights, exact or not is_stored))
+        if self.tiling is None:
+            new = portable.evaluate(kernel, None, given, key, scalars)
+        else:
+            new = launch.run(kernel, self.tiling, given, key, scalars, self.may_fuse)
+        if "grad" not in new:
+            update = self._update_from_codes(grad.astype(jnp.float32), new, factor)
+        elif (update := new.pop("grad")).dtype == jnp.int16:
+            update = jax.lax.bitcast_convert_type(update, jnp.bfloat16)
+        return update.astype(jnp.promote_types(grad.dtype, jnp.float32)), {**new, **factors}
+
+    def _update_from_codes(self, grad: Array, new: Arrays, factor: Scalar) -> Array:
+        """Decode the update. XLA fuses this into whatever applies it, so it is never in memory."""
+        tiling, codec = self.tiling, self.spec.encoding.codec("m")
+        assert tiling
 
         def decode(parts: Arrays) -> Array:
-            blocks = {it: self.tiling.to_blocks(x, codec.parts[it]) for it, x in parts.items()}
-            return self.tiling.from_blocks(codec.decode(ops, blocks), codec.parts[""])
+            blocks = {it: tiling.to_blocks(x, codec.parts[it]) for it, x in parts.items()}
+            return tiling.from_blocks(codec.decode(Ops(jnp), blocks), codec.parts[""])
 
         ratio = as_auto(decode, new["m"], {it: new[f"m{it}"] for it in codec.parts})
-        direction = factor(self.program.hyper(ops, scalars)) * ratio
-        return jnp.where(jnp.isfinite(grad * grad), direction, 0.0)
+        return jnp.where(jnp.isfinite(grad * grad), factor * ratio, 0.0 * grad)
+
+    def _whole_tensor_values(self, arrays: Arrays, numbers: Scalars, traced: Scalars) -> Any:
+        """Return the rule's new factors, its "matrix" and the sums of squares for its norms."""
+        spec, grad = self.spec, arrays["grad"]
+
+        def compute(arrays: Arrays, traced: Scalars) -> Any:
+            scalars = {**dict(self.constants), **numbers, **traced}
+            factors = self._new_factors(arrays, scalars) if spec.encoding.factors else {}
+            arrays, matrix = {**arrays, **factors}, {}
+            if spec.rule.matrix:
+                terms = self._first_pass(core.matrix_kernel(spec), arrays, scalars)["matrix"]
+                device = jax.default_backend()
+                result = apply_matrix_function(spec, scalars, device, Ops(jnp), terms[None])
+                matrix["matrix"] = result[0].astype(terms.dtype)
+            norms = self._first_pass(core.norms_kernel(spec), arrays, scalars) if spec.norms else {}
+            return factors, matrix, norms
+
+        like = (
+            {name: arrays[name] for name in spec.encoding.factors},
+            {"matrix": grad} if spec.rule.matrix else {},
+            dict.fromkeys(core.norms_kernel(spec).totals, traced["step"]),
+        )
+        return as_auto(compute, like, arrays, traced)
+
+    def _first_pass(self, kernel: Kernel, arrays: Arrays, scalars: Scalars) -> dict[str, Array]:
+        """Evaluate a kernel that reads the state and writes only scratch arrays or totals."""
+        grad, encoding = arrays["grad"], self.spec.encoding
+        given = {**arrays, **_broadcast({name: arrays[name] for name in encoding.factors}, grad)}
+        given |= dict.fromkeys(kernel.written, jnp.zeros_like(grad))
+        kernel = with_one_offset(expanded(kernel), encoding)
+        return portable.evaluate(kernel, self.tiling, given, 0, scalars)
+
+    def _new_factors(self, arrays: Arrays, scalars: Scalars) -> dict[str, Array]:
+        terms, factors = self._first_pass(core.sums_kernel(self.spec), arrays, scalars), {}
+        for name, state in self.spec.encoding.factors.items():
+            term = terms[core.sum_name(name)]
+            axes = tuple(axis for axis in FACTOR_AXES[state.per] if -axis <= term.ndim)
+            count = float(max(1, math.prod(term.shape[axis] for axis in axes)))
+            given = {"entries": arrays[name], "sums": term.sum(axes, keepdims=True)}
+            kernel = core.factor_kernel(self.spec, name)
+            new = portable.evaluate(kernel, None, given, 0, {**scalars, "terms": count})
+            factors[name] = new["entries"]
+        return factors
+
+
+def _broadcast(factors: Arrays, like: Array) -> dict[str, Array]:
+    return {name: x + jnp.zeros_like(like, x.dtype) for name, x in factors.items()}
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _step(step: CompressedStep, numbers: Any, *operands: Any) -> tuple[Array, Arrays]:
-    return step.run(not step.stores_direction, numbers, *operands)
+def _step(step: ParameterStep, numbers: Any, *operands: Any) -> tuple[Array, Arrays]:
+    return step.run(numbers, *operands)
 
 
 @_step.defjvp
-def _differentiate(step: CompressedStep, numbers: Any, primals: Any, tangents: Any) -> Any:
-    """Codes have no derivative, so this takes the direction from before they are rounded."""
-
-    def run(grad: Array, *others: Any) -> tuple[Array, Arrays]:
-        return step.run(
-            True, numbers, grad.astype(jnp.promote_types(grad.dtype, "float32")), *others
-        )
-
-    return jax.jvp(run, primals, tangents)
+def _differentiate(step: ParameterStep, numbers: Any, primals: Any, tangents: Any) -> Any:
+    """Codes have no derivative, so differentiate the update from before it is rounded."""
+    return jax.jvp(functools.partial(step.run, numbers, exact=True), primals, tangents)
 
 
 #: Parameters of one shape are traced once.

@@ -1,107 +1,126 @@
-"""The arrays in which one parameter's moments are stored."""
+"""The arrays that store one parameter's moments: their format, their blocks, and conversions."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+import itertools
 
-from ..core.arrays import Array, dtype_name
-from ..core.kernels.kernel import Buffer, Kernel
-from ..core.kernels.ops import Ops
+import jax
+import jax.numpy as jnp
+
+from ..core.arrays import Array, Scalar, dtype_name
+from ..core.kernels.kernel import Buffer
+from ..core.quantization.formats import FORMATS, describe_formats, parse_states
 from ..core.quantization.state_encoding import StateEncoding
 from ..core.rules.rule import Moments
+from ..core.state.convert import codec_kernel
 from . import launch
-from .portable import Arrays, Scalars
+from .kernels import with_one_offset
+from .portable import Arrays
 from .sharding import zeros_beside
-from .tiling import Shape, Tiling, choose_tiling
+from .tiling import Shape, Tiling, array_shape, choose_tiling
 
-#: The formats that store each moment as it is, and so have no blocks.
+#: The formats that store each moment as it is.
 EXACT = ("fp32", "fp64")
 #: Stands in for an array that a parameter's format lacks. Every tree in the state then has the
 #: parameters' structure, and every leaf can take its parameter's sharding.
-_UNUSED = Buffer("int8", "block")
+UNUSED = Buffer("int8", "block")
 
 
 def stored_buffers(encoding: StateEncoding) -> dict[str, Buffer]:
-    """The encoding's arrays, but for the offset: that is the same in every block of a step."""
+    """Return the encoding's buffers without the offset, which is stored once for the whole stage."""
     offsets = encoding.offsets.values()
     return {name: it for name, it in encoding.buffers.items() if name not in offsets}
 
 
-def zero_arrays(
-    encoding: StateEncoding, names: Sequence[str], param: Array, tiling: Tiling | None
-) -> dict[str, Array]:
-    """An array for each name, sharded like the parameter."""
-    buffers = stored_buffers(encoding)
-    return dict(
-        zip(names, zeros_beside(param, tiling, tuple(buffers.get(it, _UNUSED) for it in names)))
-    )
+def has_blocks(encoding: StateEncoding) -> bool:
+    return encoding.format not in EXACT or bool(encoding.scalars)
 
 
-def read_layout(
-    encodings: Iterable[StateEncoding], arrays: Arrays, shape: Shape
-) -> tuple[StateEncoding, Tiling | None]:
-    """Which of the encodings the arrays have, and their blocks if any.
+@functools.cache
+def _encodings_with(description: str, dtypes: tuple[tuple[str, str], ...]) -> list[StateEncoding]:
+    """Return the encodings of these states whose arrays have these names and dtypes."""
+    states, given = parse_states(description), dict(dtypes)
 
-    Only the arrays can tell: within `shard_map`, `shape` is that of a shard.
-    """
-    used = {name: dtype_name(x) for name, x in arrays.items()}
-    for encoding in encodings:
+    def fits(encoding: StateEncoding, names: list[str]) -> bool:
         buffers = stored_buffers(encoding)
-        if used == {name: buffers.get(name, _UNUSED).held_as for name in {*used, *buffers}}:
-            break
-    else:
-        raise ValueError(f"has the arrays {used}, which are those of another format")
-    tiling = None
-    if encoding.format not in EXACT:
+        return all(given.get(name) == buffers.get(name, UNUSED).held_as for name in names)
+
+    def formats_of(state: str) -> list[str]:
+        names = [name for name in given if name.partition("_")[0] == state]
+        literal = [it for it in FORMATS if it != "fp64"]
+        return [
+            it for it in literal if fits(StateEncoding(f"fp32,{state}={it}", description), names)
+        ]
+
+    names = [name for name, it in states.items() if it.is_elementwise]
+    choices = [dict(zip(names, it)) for it in itertools.product(*map(formats_of, names)) if it]
+    formats = [*EXACT, *(describe_formats(it, states) for it in choices)]
+    encodings = [StateEncoding(it, description) for it in formats]
+    return [it for it in encodings if fits(it, [*given, *stored_buffers(it)])]
+
+
+def _tiling_of(encoding: StateEncoding, arrays: Arrays, shape: Shape) -> Tiling | None:
+    """Return the blocks that the arrays have. Raise ValueError unless they fit this shape."""
+    buffers, tiling = stored_buffers(encoding), None
+    if has_blocks(encoding) and shape and all(shape):
         grids = [arrays[name].shape for name, it in buffers.items() if it.per == "block"]
-        fits = grids and len(grids[0]) == len(shape)
-        tiling = (
-            Tiling.of(shape, grids[0]) if fits else choose_tiling(shape or (1,), encoding.block, 1)
-        )
+        has_grid = grids and len(grids[0]) == len(shape)
+        tiling = Tiling.of(shape, grids[0]) if has_grid else choose_tiling(shape, encoding.block, 1)
     for name, buffer in buffers.items():
-        if arrays[name].shape != (tiling.shape_of(buffer) if tiling else shape):
+        if arrays[name].shape != array_shape(buffer, tiling, shape):
             raise ValueError(f"has shape {arrays[name].shape}; the gradient has shape {shape}")
     if tiling and not tiling.is_whole:
         raise ValueError(
             f"has scales of shape {tiling.grid}, which do not fit shape {shape}; expected them to "
             "be sharded like the parameter"
         )
-    return encoding, tiling
+    return tiling
 
 
-@functools.cache
-def _codec_kernel(encoding: StateEncoding, encodes: bool) -> Kernel:
-    """Converts between the stored arrays, with no offset, and each moment's buffer "NAME_value"."""
+def read_layout(
+    description: str, arrays: Arrays, shape: Shape
+) -> tuple[StateEncoding, Tiling | None]:
+    """Return the encoding of the arrays, which hold the described states, and their blocks.
 
-    def function(ops: Ops, inputs: Arrays, _: Scalars) -> Mapping[str, Array]:
-        if encodes:
-            return encoding.encode(ops, {name: inputs[f"{name}_value"] for name in encoding.states})
-        return {**inputs, **{f"{n}_value": x for n, x in encoding.decode(ops, inputs).items()}}
-
-    value = Buffer("float32", access="read" if encodes else "update")
-    buffers = {f"{name}_value": value for name in encoding.states} | stored_buffers(encoding)
-    return Kernel(f"converting {encoding.format}", function, buffers, encoding.block)
-
-
-def _like(param: Array, dtype: str) -> Array:
-    return zeros_beside(param, None, (Buffer(dtype),))[0]
+    Only the arrays can tell: within `shard_map`, `shape` is that of a shard.
+    """
+    dtypes = {name: dtype_name(x) for name, x in arrays.items()}
+    error = ValueError(f"has the arrays {dtypes}, which are another optimizer's")
+    for encoding in _encodings_with(description, tuple(dtypes.items())):
+        try:
+            return encoding, _tiling_of(encoding, arrays, shape)
+        except ValueError as misfit:
+            error = misfit
+    raise error
 
 
-def encode(
-    encoding: StateEncoding, tiling: Tiling | None, arrays: Arrays, values: Moments, param: Array
-) -> dict[str, Array]:
-    """Arrays like `arrays` that hold the values, rounded to nearest."""
-    zeros = _like(param, encoding.dtype)
-    values = {name: zeros + x.astype(zeros.dtype) for name, x in values.items()}
+def encode(description: str, arrays: Arrays, values: Moments, shape: Shape) -> dict[str, Array]:
+    """Return arrays like the zero `arrays` that hold the values, rounded to nearest, with no offset."""
+    encoding, tiling = read_layout(description, arrays, shape)
+
+    def beside(name: str) -> Array:
+        x, zeros = jnp.asarray(values[name], encoding.dtype), arrays[name]
+        if name in encoding.scalars and tiling:
+            return zeros + x[(0,) * x.ndim]
+        if not isinstance(x, jax.core.Tracer) and not isinstance(zeros, jax.core.Tracer):
+            x = jax.device_put(x, zeros.sharding)  # The old state may be on other devices.
+        return x + zeros.astype(x.dtype) if x.shape == zeros.shape else x
+
     if tiling is None:
-        return values
-    given = {**arrays, **{f"{name}_value": x for name, x in values.items()}}
-    return launch.run(_codec_kernel(encoding, True), tiling, given, 0, {}, may_fuse=False)
+        return {**arrays, **{name: beside(name) for name in values}}
+    kernel = with_one_offset(codec_kernel(encoding.moments_only, True), encoding)
+    given = {**arrays, **{f"{name}_value": beside(name) for name in encoding.states}}
+    codes = launch.run(kernel, tiling, given, 0, {"old_offset": 0.0}, may_fuse=False)
+    return {**arrays, **codes, **{name: beside(name) for name in encoding.factors}}
 
 
-def decode(encoding: StateEncoding, tiling: Tiling | None, arrays: Arrays, param: Array) -> Moments:
-    """The moments, for an encoding in which none is relative to another."""
+def decode(description: str, arrays: Arrays, offset: Scalar, like: Array) -> dict[str, Array]:
+    """Return the moments of a parameter, with the shape and the sharding of `like`."""
+    encoding, tiling = read_layout(description, arrays, like.shape)
+    factors = {name: arrays[name] for name in encoding.factors}
     if tiling is None:
-        return {name: arrays[name] for name in encoding.states}
-    given = {**arrays, **{f"{name}_value": _like(param, "float32") for name in encoding.states}}
-    values = launch.run(_codec_kernel(encoding, False), tiling, given, 0, {}, may_fuse=False)
-    return {name: values[f"{name}_value"] for name in encoding.states}
+        return {name: arrays[name] for name in encoding.states} | factors
+    (zeros,) = zeros_beside(like, None, (Buffer(encoding.dtype),))
+    kernel = with_one_offset(codec_kernel(encoding.moments_only, False), encoding)
+    given = {**arrays, **dict.fromkeys(kernel.written, zeros)}
+    values = launch.run(kernel, tiling, given, 0, {"old_offset": offset}, may_fuse=False)
+    return {name: values[f"{name}_value"] for name in encoding.states} | factors

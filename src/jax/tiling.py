@@ -1,4 +1,4 @@
-"""How a tensor is cut into blocks, so that no block crosses a shard.
+"""How a tensor is divided into blocks, so that no block crosses a shard.
 
 A block is a box, and the blocks form a grid with the tensor's rank. An array with an entry for
 each block has the grid's shape, so it takes the tensor's sharding wherever the number of shards
@@ -12,11 +12,11 @@ import jax.numpy as jnp
 
 from ..core.arrays import Array, ceil_div
 from ..core.kernels.kernel import Buffer
+from ..core.quantization.formats import factor_shape
 
 Shape = tuple[int, ...]
 
-#: The lengths of block for which there are fused kernels. With the least, scales add a sixteenth
-#: to 8-bit codes.
+#: The block lengths that have fused kernels. At the smallest, scales add a sixteenth to 8-bit codes.
 FUSED_BLOCKS = (256, 128, 64)
 _LEAST_BLOCK = FUSED_BLOCKS[-1]
 #: A block exceeds its format's length only in a narrow tensor whose rows have no smaller divisor.
@@ -43,14 +43,14 @@ class Tiling:
 
     @classmethod
     def of(cls, shape: Shape, grid: Shape) -> "Tiling":
-        """The tiling with this grid. A shard of the tensor and of the grid gives the same blocks."""
+        """Return the tiling with this grid. A shard of the tensor and of the grid gives the same blocks."""
         length, count = shape[-1], grid[-1]
         width = 2 * ceil_div(length, 2 * count) if length % count else length // count
         return cls(shape, grid, width, math.gcd(length, count))
 
     @classmethod
     def flat(cls, size: int, block: int) -> "Tiling":
-        """The tiling of a vector that the other front ends use."""
+        """Return the tiling that the other front ends use: consecutive blocks of a vector."""
         return cls((size,), (ceil_div(size, block),), block, 1)
 
     @property
@@ -91,7 +91,7 @@ class Tiling:
         return (*self.box[:-1], buffer.length(self.width, self.width))
 
     def to_blocks(self, x: Array, buffer: Buffer) -> Array:
-        """A buffer's array with two axes for each of the tensor's: the grid's and the box's."""
+        """Return a buffer's array with two axes for each of the tensor's: the grid's and the box's."""
         box = self.box_of(buffer)
         if self.padded and buffer.per == "element":
             x = x.reshape(*self.shape[:-1], self.segments, -1)
@@ -106,15 +106,22 @@ class Tiling:
         return x.reshape(shape)
 
 
+def array_shape(buffer: Buffer, tiling: Tiling | None, shape: Shape) -> Shape:
+    """Return the shape of a buffer's array, for a parameter of this shape that may have no blocks."""
+    if buffer.factored:
+        return factor_shape(buffer.per, shape)
+    return tiling.shape_of(buffer) if tiling else shape
+
+
 def resized(x: Array, length: int) -> Array:
-    """x with its last axis cut short, or padded with zeros."""
+    """Return x with its last axis cut short, or padded with zeros."""
     if length <= x.shape[-1]:
         return x[..., :length]
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, length - x.shape[-1])])
 
 
 def _width(length: int, rows: int, block: int) -> int:
-    """A block's extent along a last axis of this length, in a part of the tensor with so many rows."""
+    """Return a block's extent along the last axis, in a shard with `rows` rows of this length."""
     power = math.gcd(length, block)
     if power >= _LEAST_BLOCK or (power >= 16 and rows % (_LEAST_BLOCK // power) == 0):
         return power
@@ -125,7 +132,7 @@ def _width(length: int, rows: int, block: int) -> int:
 
 
 def _extent(length: int, inner: int, block: int) -> int:
-    """The same along another axis, for a block that has `inner` elements along the later ones."""
+    """Return a block's extent along another axis, if it has `inner` elements along the later ones."""
     if inner >= _LEAST_BLOCK:
         return 1
     for extent in math.gcd(length, block // inner), largest_divisor(length, block // inner):
@@ -136,7 +143,7 @@ def _extent(length: int, inner: int, block: int) -> int:
 
 
 def _tiling_within(shape: Shape, parts: Shape, block: int) -> Tiling:
-    """Blocks of about `block` elements, inside the given number of parts of each axis."""
+    """Return blocks of about `block` elements, which stay whole if each axis is split into `parts`."""
     *lengths, last = (length // count for length, count in zip(shape, parts))
     inner = _width(last, math.prod(lengths), block)
     grid = [ceil_div(last, inner) * parts[-1]]
@@ -147,7 +154,7 @@ def _tiling_within(shape: Shape, parts: Shape, block: int) -> Tiling:
 
 
 def choose_tiling(shape: Shape, block: int, shards: int) -> Tiling:
-    """A tiling whose every axis can be split in any number of ways that divides `shards`.
+    """Return a tiling whose every axis can be split in any number of ways that divides `shards`.
 
     Blocks lie within a row if rows are long enough. A factor of 3 is allowed for too, if it is free.
     """

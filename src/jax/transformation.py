@@ -1,37 +1,26 @@
 """Joins stages into an optimizer that computes in float32 and rounds 16-bit weights without bias."""
 
-from typing import Any, NamedTuple
+import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-
 import optax
 
 from ..core.arrays import Array, Scalar, dtype_name
 from ..core.kernels.ops import Ops
+from ..core.quantization.formats import check_state_names
 from ..core.quantization.rounding import MAX_STREAMS, TICKS, Dither, round_to_16_bits
-from .conversion import Conversion, Pending, is_converting
 from .options import StageConfig
 from .portable import flat_index
+from .states import OptimizerState
 
 _NARROW = ("float16", "bfloat16")
 
 
-class OptimizerState(NamedTuple):
-    """The number of steps taken, and the stages' states, in the order that optax has them."""
-
-    step: Array
-    inner: Any
-
-
 def widened(x: Array) -> Array:
-    """A 16-bit float as a float32, and anything else as it is."""
+    """Return a 16-bit float as a float32, and anything else as it is."""
     return x.astype(jnp.float32) if str(jnp.result_type(x)) in _NARROW else x
-
-
-def _finite(grad: Array) -> Array:
-    grad = widened(grad)
-    return jnp.where(jnp.isfinite(grad * grad), grad, 0)
 
 
 class _RowOps(Ops):
@@ -47,37 +36,35 @@ class _RowOps(Ops):
 
 
 def _rounded_update(update: Array, param: Array, key: Scalar, step: Array) -> Array:
-    """The update that takes a 16-bit weight to the stochastic rounding of its new value.
+    """Return an update with which `optax.apply_updates` gives a 16-bit weight's stochastic rounding.
 
-    It is exact in the weight's own dtype too, unless the weight is at least halved or doubled.
+    An update of exactly one ulp would be rounded away if a later stage halved it. So it is stretched
+    by a random factor in [1/2, e/2], which rounds to the same weight. That factor has a mean of 1,
+    and exceeds 1 / 2s with probability s. An update that is scaled by any s in [1/e, 1] therefore
+    still moves the weight by s times as much, on average.
     """
     ops, old = _RowOps(param.shape, key), widened(param)
-    dither = Dither.streams(ops, step % TICKS, 0, MAX_STREAMS)[-1]
-    new = round_to_16_bits(ops, old + update.astype(old.dtype), dtype_name(param), dither)
-    return jnp.where(jnp.isfinite(update), new - old, update)
+    *_, for_stretch, for_rounding = Dither.streams(ops, step % TICKS, 0, MAX_STREAMS)
+    new = round_to_16_bits(ops, old + update.astype(old.dtype), dtype_name(param), for_rounding)
+    uniform = 0.5 + for_stretch.centred(ops)
+    stretched = (new - old) * jnp.clip(0.5 / uniform, 0.505, math.e / 2)
+    stretched = round_to_16_bits(ops, stretched, dtype_name(param), None)
+    is_same = round_to_16_bits(ops, old + stretched, dtype_name(param), None) == new
+    return jnp.where(jnp.isfinite(update), jnp.where(is_same, stretched, new - old), update)
 
 
 def optimizer(
-    config: StageConfig, *stages: optax.GradientTransformation, masks_first: bool = True
+    config: StageConfig, *stages: optax.GradientTransformation, widen_gradients: bool = False
 ) -> optax.GradientTransformationExtraArgs:
-    """The stages in a chain, or a lone one as it is.
+    """Return the stages as one transformation: a chain, unless there is only one.
 
-    `masks_first` says that the first stage is a compressed one, which takes 16-bit gradients and
-    masks non-finite elements. Otherwise they are widened, and such elements made zero, beforehand.
+    A compressed stage takes 16-bit gradients. If another comes first, pass `widen_gradients`.
     """
+    check_state_names(config.state, config.state_names)
     chain = optax.chain(*stages) if stages[1:] else optax.with_extra_args_support(stages[0])
 
-    def init(params: Any) -> Any:
-        inner = chain.init(params)
-
-        def convert(old: Conversion) -> OptimizerState:
-            states = old.fill_optimizer(inner)
-            counts = optax.tree.get_all_with_path(states, "count")
-            return OptimizerState(jnp.array(counts[0][1] if counts else 0, jnp.int32), states)
-
-        return (
-            Pending(convert) if is_converting() else OptimizerState(jnp.zeros((), "int32"), inner)
-        )
+    def init(params: Any) -> OptimizerState:
+        return OptimizerState(jnp.zeros((), jnp.int32), chain.init(params))
 
     def update(
         updates: Any, state: OptimizerState, params: Any = None, **extra_args: Any
@@ -90,7 +77,7 @@ def optimizer(
         structure: Any
         grads, structure = jax.tree.flatten(updates, is_leaf=lambda x: x is None)
         weights = [None] * len(grads) if params is None else structure.flatten_up_to(params)
-        given = updates if masks_first else jax.tree.map(_finite, updates)
+        given = jax.tree.map(widened, updates) if widen_gradients else updates
         results, inner = chain.update(
             given, state.inner, jax.tree.map(widened, params), **extra_args
         )

@@ -17,6 +17,7 @@ from ..core.rules.rule import Rule
 from ..core.runtime import backend
 from ..core.state.low_precision import LowPrecisionState
 from ..core.step.report import StepReport
+from . import optax_state
 
 _TRANSFORMS = ("clip_by_norm", "clip_by_value", "global_norm", "is_finite", "scale_gradient")
 #: For each old module, what pickles look up in it.
@@ -31,6 +32,14 @@ _MOVED: Mapping[str, Mapping[str, Any]] = {
     "slimstep.core.rule": {"Rule": Rule},
     "slimstep.core.scaler": {"LossScaler": scaler.LossScaler},
     "slimstep.core.work": {"Storage": StateConfig},
+    "slimstep.optax": {
+        "CompressedState": optax_state.CompressedState,
+        "__getattr__": optax_state.removed_name,
+    },
+    "slimstep.optax.transformation": {
+        "CompressedState": optax_state.CompressedState,
+        "_Stored": optax_state.Stored,
+    },
     "slimstep.optim.state_dicts": {"Live": dict},
 }
 
@@ -39,6 +48,8 @@ def register_old_paths() -> None:
     """Make each old module importable, which is how pickle looks for a class."""
     for name, members in _MOVED.items():
         vars(sys.modules.setdefault(name, types.ModuleType(name))).update(members)
+    # So that `slimstep.optax.adamw` reaches the error that names the upgrade step.
+    vars(sys.modules["slimstep"])["optax"] = sys.modules["slimstep.optax"]
 
 
 @upgrade_fields.register

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import slimstep as ss
+import slimstep.jax
 import slimstep.optim as slim
 
 #: The modules that pickles of slimstep's objects name, and what they take from each. An entry that
@@ -28,6 +29,7 @@ PATHS = {
     "slimstep.core.state.estimate": "MemoryEstimate",
     "slimstep.core.state.low_precision": "LowPrecisionState",
     "slimstep.core.step.report": "StepReport",
+    "slimstep.jax.states": "CompressedMoments OptimizerState ScheduleFreeState",
     "slimstep.optim.muon_adamw": "MuonAdamW",
     "slimstep.optim.optimizer": "Optimizer",
     "slimstep.optim.presets": " ".join(set(slim.__all__) - {"MuonAdamW", "Optimizer"}),
@@ -98,6 +100,12 @@ def test_a_torch_optimizer_that_steps_during_backward():
         param.sum().backward()
         optimizer.step()
         assert unlisted_names(optimizer) == set()
+
+
+@pytest.mark.slow
+def test_jax_state():
+    state = slimstep.jax.schedule_free_adamw(min_size=0).init({"w": np.ones(300, "f")})
+    assert unlisted_names(state) == set()
 
 
 def test_the_utilities():

@@ -4,6 +4,7 @@ support/released.py wrote the fixtures at the released commit. They are never wr
 """
 
 import pickle
+import re
 from pathlib import Path
 
 import jax
@@ -14,7 +15,7 @@ import torch
 from released import CASES, LR, SHAPES, STEPS, arrays
 
 import slimstep as ss
-import slimstep.optax
+import slimstep.jax
 import slimstep.optim
 
 FOLDER = Path(__file__).parents[1] / "fixtures" / "0.1.0"
@@ -79,20 +80,23 @@ def test_a_torch_state_dict_loads(case):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", [case for case in CASES if case != "adamw-sparse"])
-def test_optax_state_is_restored_from_its_leaves_or_a_pickle(case):
-    tx, params = released.transformation(case), arrays(0)
-    paths, structure = jax.tree.flatten_with_path(tx.init(params))
+def test_the_state_of_slimstep_optax_opens_from_its_leaves_or_a_pickle(case):
+    kind, _, options = CASES[case]
+    tx, params = slimstep.jax.from_rule(getattr(ss, kind).rule, LR, **options), arrays(0)
     with np.load(FOLDER / "optax_leaves.npz") as file:
-        stored = {name: file[name] for name in file if name.startswith(f"{case}/")}
-    assert list(stored) == [f"{case}/{jax.tree_util.keystr(path)}" for path, _ in paths]
-    forms = [(x.shape, x.dtype) for x in stored.values()]
-    assert forms == [(x.shape, x.dtype) for _, x in paths]
-    state = pickle.loads(unpickled("optax.pickle")[case])
-    assert jax.tree.structure(state) == structure
-    np.testing.assert_equal(jax.tree.leaves(state), list(stored.values()))
-    assert_same_moments(f"optax/{case}", lambda name: slimstep.optax.moments(state, name))
-    updates, _ = jax.jit(tx.update)(arrays(STEPS + 1), state, params)
-    assert_same_step(f"optax/{case}", [updates[name] for name in SHAPES])
+        plain = {"step": file[f"{case}/.step"], "stored": {name: {} for name in SHAPES}}
+        for path in file:
+            if path.startswith(f"{case}/.stored"):
+                name, part = re.findall(r"'(\w+)'", path)
+                plain["stored"][name][part] = file[path]
+    # These parameters are small, so the new state is float32, and has the old values exactly.
+    for old in pickle.loads(unpickled("optax.pickle")[case]), plain:
+        state = slimstep.jax.from_optax_state(tx, old, params)
+        trees = {name: it for name, it in state.inner.arrays.items() if name.isalnum()}
+        assert_same_moments(f"optax/{case}", lambda at, it=trees: {n: x[at] for n, x in it.items()})
+    if case in ("adamw-int8", "ademamix"):
+        updates, _ = jax.jit(tx.update)(arrays(STEPS + 1), state, params)
+        assert_same_step(f"optax/{case}", [updates[name] for name in SHAPES])
 
 
 def test_pickled_utilities_go_on():

@@ -6,12 +6,12 @@ import warnings
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import torch
 
-import optax
 import slimstep as ss
-import slimstep.optax
+import slimstep.jax
 import slimstep.optim
 
 SHAPE = (64, 64)
@@ -71,7 +71,7 @@ def run_in_backward(name, options):
 
 
 def run_optax(name, options):
-    transformation = slimstep.optax.from_rule(getattr(ss, name).rule, 1e-3, **options)
+    transformation = slimstep.jax.from_rule(getattr(ss, name).rule, 1e-3, **options)
     for _ in range(2):
         transformation.init({"a": jnp.ones(SHAPE), "b": jnp.ones(SHAPE)})
 
@@ -108,7 +108,7 @@ def test_a_later_change_warns_once_for_each_cause():
 
 
 def test_an_injected_learning_rate_does_not_repeat_the_warning():
-    inject = optax.inject_hyperparams(slimstep.optax.lion, static_args=("state",))
+    inject = optax.inject_hyperparams(slimstep.jax.lion, static_args=("state",))
     transformation, param = inject(1e-4, state="int4"), jnp.ones(SHAPE)
     with expect_warnings(1):
         jax.eval_shape(transformation.update, param, transformation.init(param), param)
@@ -125,6 +125,6 @@ def test_an_injected_learning_rate_does_not_repeat_the_warning():
         ("ScheduleFreeAdamW", {}, 0),
     ],
 )
-def test_the_rules_that_slimstep_optax_lacks(name, options, count):
+def test_the_other_rules(name, options, count):
     with expect_warnings(count):
         getattr(ss, name)(**INT4, **options).step(*np.ones((2, *SHAPE), "f"))

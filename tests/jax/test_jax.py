@@ -7,13 +7,12 @@ import pickle
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from quick_xla import quick_compilation  # noqa: F401
 
-import optax
 import slimstep as ss
 import slimstep.jax
-import slimstep.optax
 
 pytestmark = pytest.mark.slow
 
@@ -22,7 +21,7 @@ MASK = {"w": True, "b": False}
 OPTIMIZERS = [
     name
     for name in slimstep.jax.__all__
-    if name.islower() and name not in ("from_optax_state", "schedule_free_eval_params")
+    if name.islower() and name not in ("from_optax_state", "from_rule", "schedule_free_eval_params")
 ]
 TRANSPOSED = {"w": optax.contrib.MuonDimensionNumbers(1, 0), "b": None}
 VARIANTS = [
@@ -114,6 +113,8 @@ def test_float32_state_is_optax_from_the_start_and_after_a_switch(name, argument
         ("adamw", {}, "int8", 2.1, 0.015),
         ("adamw", {}, "int4", 1.1, 0.25),
         ("adamw", {}, "bf16", 4, 0.01),
+        ("adamw", {}, {"m": "int4"}, 1.6, 0.25),
+        ("rmsprop", {"momentum": 0.9}, {"m": "bf16", "v": "int8"}, 3.1, 0.01),
         ("amsgrad", {}, "fp16", 6.1, 1e-3),
         ("ademamix", {}, "int8", 3.1, 0.015),
         ("adamax", {}, "int8", 2.1, 0.015),
@@ -130,26 +131,6 @@ def test_compressed_state_is_small_and_follows_optax(name, arguments, state, siz
     _, final, got = run(jax.jit(ours.update), start, ours.init(start), grads)
     assert 1e-5 < error(got, run(theirs.update, start, theirs.init(start), grads)[2]) < limit
     assert sum(x.nbytes for x in jax.tree.leaves(final) if x.ndim) <= size * start.size
-
-
-@pytest.mark.parametrize(
-    ("name", "old_arguments", "arguments"),
-    [
-        ("adamw", {"weight_decay": 0.1}, {"weight_decay": 0.1}),
-        ("lars", {}, {}),
-        ("rmsprop", {"momentum": 0.5}, {"decay": 0.99, "eps_in_sqrt": False, "momentum": 0.5}),
-    ],
-)
-def test_a_run_of_the_older_module_goes_on(name, old_arguments, arguments):
-    start, *grads = (tree["b"] for tree in trees(5))
-    old, new = (
-        optax.chain(optax.clip(1.0), getattr(module, name)(optax.constant_schedule(0.1), **given))
-        for module, given in ((slimstep.optax, old_arguments), (slimstep.jax, arguments))
-    )
-    update = jax.jit(old.update)
-    params, state, _ = run(update, start, old.init(start), grads[:2])
-    got = run(new.update, params, slimstep.jax.from_optax_state(new, state, params), grads[2:])[2]
-    assert error(got, run(update, params, state, grads[2:])[2]) < 1e-3
 
 
 def test_a_switch_to_int8_inside_wrappers():
@@ -183,13 +164,11 @@ def test_a_state_that_does_not_fit_is_refused():
     poisoned = optax.adam(0.1).init(params)
     poisoned[0].nu["b"] *= np.nan
     for tx, state, message in [
-        (adam, optax.sgd(0.1, 0.9).init(params), "a TraceState in place of one with mu, nu"),
+        (adam, optax.sgd(0.1, 0.9).init(params), "it has trace in place of mu, nu"),
         (adam, optax.adamw(0.1).init(params), "does not fit"),
         (adam, optax.adam(0.1).init(params["w"]), "for 1 parameters, not 2"),
         (adam, optax.adam(0.1).init(trees(1, (64, 16))[0]), r"has shape \(16,\), not \(64,\)"),
-        (adam, poisoned, r"\['b'\] holds a NaN"),
-        (adam, slimstep.optax.lion(0.1).init(params), "lacks the moments m, v of 'b'"),
-        (slimstep.jax.lion(0.1), slimstep.optax.adam(0.1).init(params), "use the moment 'v'"),
+        (adam, poisoned, "'b' holds a NaN"),
         (optax.adam(0.1), optax.adam(0.1).init(params), "has one of slimstep.jax within"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -210,6 +189,9 @@ def test_a_state_that_does_not_fit_is_refused():
         ("adam", "betas", (0.9, 0.99)),
         ("adam", "state", "int7"),
         ("adam", "state", ss.Sparse()),
+        ("adam", "state", {"mu": "int8"}),
+        ("adam", "state", {"m": "int7"}),
+        ("adam", "max_grad_norm", 1.0),
         ("adam", "shards", 0),
         ("adam", "min_size", 1.5),
         ("adam", "backend", "torch"),
@@ -237,16 +219,42 @@ def test_bad_arrays_and_states_are_refused():
         jax.eval_shape(slimstep.jax.lion(0.1, state="int4", min_size=0).init, params)
 
 
-@pytest.mark.parametrize("name", ["adam", "lars", "adafactor"])
-def test_a_non_finite_element_harms_nothing_else(name):
-    tx, (start, *grads) = getattr(slimstep.jax, name)(0.1, min_size=1000), trees(4)
+@pytest.mark.parametrize(("name", "dtype"), [("adam", "float32"), ("lion", "bfloat16")])
+def test_a_non_finite_gradient_shows_in_its_own_update_and_spares_the_state(name, dtype):
+    tx = getattr(slimstep.jax, name)(0.1, min_size=1000)
+    start, *grads = jax.tree.map(lambda x: x.astype(dtype), trees(4, (256, 64)))
     for grad in grads[1].values():
         grad.flat[:3] = np.nan, np.inf, 1e30
-    params, _, updates = run(jax.jit(tx.update), start, tx.init(start), grads)
-    for key in start:
-        assert np.isfinite(params[key]).all()
-        assert np.mean(updates[1][key] != 0) > 0.9 and np.any(updates[2][key].flat[:3])
-        assert name == "lars" or not np.any(updates[1][key].flat[:3])  # It has momentum to spend.
+    state, update = tx.init(start), jax.jit(tx.update)
+    for number, grad in enumerate(grads):
+        updates, state = update(grad, state, jax.tree.map(np.zeros_like, start))
+        for x in map(np.ravel, map(np.float32, updates.values())):
+            assert np.isfinite(x[2:]).all() and np.mean(x != 0) > 0.9
+            assert (np.isnan(x[:2]).all() and x[2] == 0) if number == 1 else np.isfinite(x).all()
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_non_finite_gradient_behind_clipping_shows_as_in_optax(bad):
+    start, grad = trees(2)
+    grad["w"][3, 4], results = bad, []
+    for adam in slimstep.jax.adam(0.1, min_size=1000), optax.adam(0.1):
+        tx = optax.chain(optax.clip_by_global_norm(1.0), adam)
+        results.append(jax.tree.map(np.isnan, tx.update(grad, tx.init(start), start)[0]))
+    np.testing.assert_equal(*results)
+    assert results[0]["w"].any()
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_later_stage_may_scale_the_update_of_16_bit_weights(dtype):
+    start = jnp.array(np.random.default_rng(0).uniform(1.1, 1.9, (16, 512)), dtype)
+    step = 0.2 * float(jnp.finfo(dtype).eps)
+    tx = slimstep.jax.sgd(step)
+    states = jax.vmap(lambda it: tx.init(start)._replace(step=it))(jnp.arange(256))
+    update, _ = jax.jit(jax.vmap(lambda it: tx.update(jnp.ones_like(start), it, start)))(states)
+    assert np.float32(update).mean() == pytest.approx(-step, rel=0.02)
+    for scale in 0.4, 0.5, 0.75, 1.0, 3.0:
+        moved = np.float32(optax.apply_updates(start, scale * update)) - np.float32(start)
+        assert moved.mean() == pytest.approx(-scale * step, rel=0.02 if scale <= 1 else 0.05)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -288,8 +296,11 @@ def test_float64_weights_keep_float64_state_or_compress_it():
     assert error(got[-1]["b"], expected[-1]["b"]) < 1e-12 < error(got, expected) < 0.01
 
 
-@pytest.mark.parametrize("function", [slimstep.jax.adamw, slimstep.jax.from_optax_state])
-def test_a_docstrings_example_runs(function):
+@pytest.mark.parametrize(
+    "function", [slimstep.jax.adamw, slimstep.jax.from_optax_state, slimstep.jax.from_rule]
+)
+def test_a_docstrings_example_runs(name):
+    function = getattr(slimstep.jax, name)
     example = doctest.DocTestParser().get_doctest(function.__doc__, {}, "", None, 0)
     failed, attempted = doctest.DocTestRunner(verbose=False).run(example)
     assert attempted and not failed

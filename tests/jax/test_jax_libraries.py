@@ -1,18 +1,17 @@
-"""slimstep.jax and slimstep.optax with Flax, Equinox and optax's wrappers."""
+"""slimstep.jax with Flax, Equinox and optax's wrappers."""
 
 import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx, serialization
 from flax.training.train_state import TrainState
 from quick_xla import quick_compilation  # noqa: F401
 
-import optax
 import slimstep.jax
-import slimstep.optax
 
 pytestmark = pytest.mark.slow
 
@@ -34,18 +33,15 @@ def squared(y):
     return jnp.mean(jnp.float32(y) ** 2)
 
 
-@pytest.mark.parametrize(
-    ("module", "dtype"), [(slimstep.jax, "bfloat16"), (slimstep.optax, "float32")]
-)
-def test_nnx(module, dtype):
+def test_nnx():
     names = []
 
     def format(name, _):
         names.append(name)
         return "int8"
 
-    model = nnx.Linear(16, WIDTH, param_dtype=dtype, kernel_init=start, rngs=nnx.Rngs(0))
-    optimizer = nnx.Optimizer(model, module.adamw(0.02, state=format), wrt=nnx.Param)
+    model = nnx.Linear(16, WIDTH, param_dtype="bfloat16", kernel_init=start, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, slimstep.jax.adamw(0.02, state=format), wrt=nnx.Param)
 
     @nnx.jit
     def step(model, optimizer):
@@ -55,16 +51,15 @@ def test_nnx(module, dtype):
 
     losses = [step(model, optimizer) for _ in range(10)]
     assert losses[-1] < 0.3 * losses[0] and is_compressed(nnx.state(optimizer))
-    assert model.kernel.dtype == dtype
-    assert module is slimstep.optax or names == ["bias", "kernel"]
+    assert model.kernel.dtype == "bfloat16"
+    assert names == ["bias", "kernel"]
 
 
-@pytest.mark.parametrize("module", [slimstep.jax, slimstep.optax])
-def test_linen_resumes_from_flax_serialization(module):
+def test_linen_resumes_from_flax_serialization():
     model = nn.Dense(WIDTH)
     params = {"params": {"kernel": KERNEL, "bias": np.zeros(WIDTH, "f")}}
     fresh = TrainState.create(
-        apply_fn=model.apply, params=params, tx=module.adamw(0.02, state="int8")
+        apply_fn=model.apply, params=params, tx=slimstep.jax.adamw(0.02, state="int8")
     )
 
     @jax.jit
@@ -139,11 +134,4 @@ def test_tree_map_params_pairs_each_array_with_its_parameter(name):
     ranks = optax.tree_map_params(
         tx, lambda _, p: p.ndim, state, params, transform_non_params=lambda _: 0
     )
-    assert ranks == jax.tree.map(lambda x: x.ndim, state)
-
-
-def test_tree_map_params_reaches_the_older_modules_arrays():
-    tx = slimstep.optax.adamw(0.1, state="int8")
-    state = jax.eval_shape(tx.init, {"w": KERNEL})
-    ranks = optax.tree_map_params(tx, lambda _: 1, state, transform_non_params=lambda _: 0)
     assert ranks == jax.tree.map(lambda x: x.ndim, state)

@@ -8,20 +8,18 @@ import typing
 import pytest
 
 import slimstep
-import slimstep.optax
 import slimstep.optim
 from slimstep.core.options import DEFAULT_OPTIONS
 
 PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
-    for module in (slimstep, slimstep.optim, slimstep.optax)
+    for module in (slimstep, slimstep.optim)
     for name in module.__all__
 }
 CLASSES = [
     name for name, value in PUBLIC.items() if hasattr(value, "rule") and "MuonAdamW" not in name
 ]
 RULES = {PUBLIC[name].rule.name: PUBLIC[name].rule for name in CLASSES}
-TRANSFORMATIONS = [f"slimstep.optax.{name}" for name in RULES if name in slimstep.optax.__all__]
 UTILITIES = [
     f"slimstep.{name}"
     for name in (
@@ -73,7 +71,7 @@ def test_a_public_name_and_its_methods_are_typed_and_documented(name):
         assert [it.name for it in parameters if it.annotation is it.empty] == []
 
 
-@pytest.mark.parametrize("name", CLASSES + TRANSFORMATIONS + UTILITIES)
+@pytest.mark.parametrize("name", CLASSES + UTILITIES)
 def test_a_docstring_describes_each_argument_and_has_an_example(name):
     value = PUBLIC[name]
     described = re.findall(r"^    (\w+): \S", section(value.__doc__, "Args"), re.MULTILINE)
@@ -81,7 +79,7 @@ def test_a_docstring_describes_each_argument_and_has_an_example(name):
     assert f"{name}(" in section(value.__doc__, "Example")
 
 
-@pytest.mark.parametrize("name", CLASSES + TRANSFORMATIONS)
+@pytest.mark.parametrize("name", CLASSES)
 def test_an_optimizers_docstring_has_its_equations_and_its_paper(name):
     docstring = PUBLIC[name].__doc__
     assert re.search(r"^    p ← .*lr", docstring.split("\n\n")[1], re.MULTILINE)
@@ -95,10 +93,7 @@ EXAMPLES = {
 }
 
 
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(it, marks=[pytest.mark.slow] * (".optax." in it)) for it in EXAMPLES],
-)
+@pytest.mark.parametrize("name", EXAMPLES)
 def test_a_docstrings_example_runs(name):
     example, report = doctest.DocTestParser().get_doctest(EXAMPLES[name], {}, name, None, 0), []
     failed, attempted = doctest.DocTestRunner(verbose=False).run(example, out=report.append)
@@ -132,15 +127,6 @@ def test_a_constructor_passes_each_argument_on_under_its_own_name(name, monkeypa
     ]
 
 
-@pytest.mark.parametrize("name", TRANSFORMATIONS)
-def test_a_transformation_takes_the_hyperparameters_of_its_rule(name):
-    names = [it.replace("learning_rate", "lr") for it in inspect.signature(PUBLIC[name]).parameters]
-    options = ["maximize", "state", "min_size", "backend", "seed"]
-    newer = ("cautious", "ns_dtype", "stacked")
-    own = [it for it in RULES[name.rpartition(".")[2]].defaults if it not in newer]
-    assert names == [*own, *options]
-
-
 def test_the_package_imports_without_docstrings(python):
     code = "import slimstep; print(slimstep.AdamW8bit().lr, slimstep.AdamW8bit.__doc__)"
     assert python("-OO", "-B", "-c", code).split() == ["0.001", "None"]
@@ -156,7 +142,7 @@ import numpy as np
 import torch
 
 import slimstep
-import slimstep.optax
+import slimstep.jax
 import slimstep.optim
 
 params = torch.nn.Linear(2, 2).parameters()
@@ -164,7 +150,7 @@ plain = slimstep.AdamW8bit(1e-3, betas=(0.9, 0.95), state=slimstep.Sparse(), non
 plain.step(np.ones(2), np.ones(2), scaler=slimstep.LossScaler())
 ours: torch.optim.Optimizer = slimstep.optim.AdamW8bit(params, torch.tensor(0.1), fused=True)
 slimstep.optim.Muon(params, ns_steps=3, max_grad_norm=1.0).step()
-slimstep.optax.adamw(1e-3, weight_decay=0.1, state="int8")
+slimstep.jax.adamw(1e-3, weight_decay=0.1, state="int8")
 norm: float = slimstep.global_norm(np.ones(2))
 
 slimstep.AdamW8bit(lr="fast")  # arg-type
@@ -174,8 +160,8 @@ slimstep.optim.AdamW8bit(lr=0.1)  # call-arg
 slimstep.optim.AdamW8bit(params, betas=0.9)  # arg-type
 slimstep.optim.Lion8bit(params, max_grad_nrom=1.0)  # call-arg
 slimstep.optim.AdamW4bit(params, min_size="4096")  # arg-type
-slimstep.optax.adamw(1e-3, b1=0.9)  # call-arg
-slimstep.optax.sgd(1e-3, state=8)  # arg-type
+slimstep.jax.adamw(1e-3, betas=(0.9, 0.95))  # call-arg
+slimstep.jax.sgd(1e-3, state=8)  # arg-type
 slimstep.clip_by_norm(np.ones(2))  # call-arg
 plain.step(np.ones(2), np.ones(2), scaler=2.0)  # arg-type
 """

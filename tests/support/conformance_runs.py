@@ -79,6 +79,7 @@ RUNS = [
         for number in range(5)
     ),
 ]
+JAX_FRONT_END = Run("jax")
 
 
 @functools.cache
@@ -90,12 +91,16 @@ def host_gpu_backend(plugin):
 
 
 @pytest.fixture
-def subject(request, install):
+def subject(request, install, monkeypatch):
     from slimstep.conformance.subject import Subject
 
     run = request.param
     if run.plugin:
         install(host_gpu_backend(run.plugin))
+    if run.backend == "jax":
+        import quick_xla
+
+        quick_xla.compile_quickly(monkeypatch)
     return Subject(run.backend, run.device)
 
 
@@ -110,6 +115,13 @@ def pytest_generate_tests(metafunc):
     if "gpu" in metafunc.fixturenames and "subject" in metafunc.fixturenames:
         runs = [run for run in RUNS if run.plugin == "CUDA"]
         metafunc.parametrize("subject", runs, indirect=True, ids=str)
+    elif metafunc.definition.get_closest_marker("jax"):
+        metafunc.parametrize("subject", [JAX_FRONT_END], indirect=True, ids=str)
+        if "cell" in metafunc.fixturenames:  # One cell for each case, with the formats in turn.
+            sample = metafunc.module.cells(None, True)
+            by_case = [list(it) for _, it in itertools.groupby(sample, lambda it: it.case)]
+            cells = [row[(3 + 2 * at) % len(row)] for at, row in enumerate(by_case)]
+            metafunc.parametrize("cell", cells, ids=str)
     elif "cell" in metafunc.fixturenames:
         cases = [(run, cell) for run in RUNS for cell in run.cells(metafunc.module.cells)]
         metafunc.parametrize(("subject", "cell"), cases, indirect=["subject"], ids=str)

@@ -7,8 +7,7 @@ from jax._src import compiler
 OPTIONS = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
 
 
-@pytest.fixture(autouse=True)
-def quick_compilation(monkeypatch):
+def compile_quickly(monkeypatch):
     usual = compiler.get_compile_options
 
     def quick(*arguments, env_options_overrides=None, **others):
@@ -16,3 +15,8 @@ def quick_compilation(monkeypatch):
         return usual(*arguments, env_options_overrides=overrides, **others)
 
     monkeypatch.setattr(compiler, "get_compile_options", quick)
+
+
+@pytest.fixture(autouse=True)
+def quick_compilation(monkeypatch):
+    compile_quickly(monkeypatch)

@@ -4,6 +4,7 @@ It ran once, at commit 9f07032: `python tests/support/released.py FOLDER`.
 test_released.py reads what it wrote.
 """
 
+import importlib
 import pickle
 import sys
 from pathlib import Path
@@ -14,7 +15,6 @@ import numpy as np
 import torch
 
 import slimstep as ss
-import slimstep.optax
 import slimstep.optim
 
 #: A state dict lays the first out by rows, and keeps the second flat.
@@ -50,12 +50,6 @@ def torch_step(optimizer, number):
     optimizer.zero_grad()
 
 
-def transformation(case):
-    kind, state, options = CASES[case]
-    make = getattr(slimstep.optax, getattr(ss, kind).rule.name)
-    return make(LR, state=state, min_size=0, **options)
-
-
 def _write_plain(folder, expected):
     stored = {}
     for case, (kind, state, options) in CASES.items():
@@ -89,16 +83,18 @@ def _write_torch(folder, expected):
 
 
 def _write_optax(folder, expected):
-    leaves, pickles = {}, {}
+    old, leaves, pickles = importlib.import_module("slimstep.optax"), {}, {}
     for case in CASES.keys() - {"adamw-sparse"}:
-        tx, params = transformation(case), jax.tree.map(jnp.array, arrays(0))
+        kind, format, options = CASES[case]
+        tx = getattr(old, getattr(ss, kind).rule.name)(LR, state=format, min_size=0, **options)
+        params = jax.tree.map(jnp.array, arrays(0))
         state, update = tx.init(params), jax.jit(tx.update)
         for number in range(1, STEPS + 1):
             _, state = update(arrays(number), state, params)
         for path, leaf in jax.tree.leaves_with_path(state):
             leaves[f"{case}/{jax.tree_util.keystr(path)}"] = leaf
         pickles[case] = pickle.dumps(jax.device_get(state))
-        _expect(expected, f"optax/{case}", lambda name, it=state: slimstep.optax.moments(it, name))
+        _expect(expected, f"optax/{case}", lambda name, it=state: old.moments(it, name))
         updates, _ = update(arrays(STEPS + 1), state, params)
         expected.update({f"optax/{case}/{name}": x for name, x in updates.items()})
     np.savez_compressed(folder / "optax_leaves.npz", **leaves)

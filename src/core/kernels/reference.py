@@ -14,7 +14,10 @@ from .ops import Ops, float_from_bits, float_to_bits, is_number
 
 
 def widen(ops: Ops, stored: Array, buffer: Buffer) -> Array:
-    """Stored elements as the float32, float64 or int32 that kernels compute with."""
+    """Return stored elements as the float32, float64 or int32 that kernels compute with.
+
+    Packed elements are unpacked along the last axis.
+    """
     if buffer.element in ("float32", "float64", "int32"):
         return stored
     if ELEMENTS[dtype_name(stored)].is_float:
@@ -23,13 +26,14 @@ def widen(ops: Ops, stored: Array, buffer: Buffer) -> Array:
     if ELEMENTS[buffer.element].is_float:
         return float_from_bits(ops, wide, ELEMENTS[buffer.element])
     if buffer.packed:
-        wide = ops.reshape(ops.stack([wide & 15, wide >> 4], axis=1), (-1,))
+        wide = ops.reshape(ops.stack([wide & 15, wide >> 4], axis=-1), (*wide.shape[:-1], -1))
     return (wide ^ 8) - 8 if buffer.element == "int4" else wide
 
 
-def _narrow(ops: Ops, wide: Array, buffer: Buffer, like: Array) -> Array:
+def narrow(ops: Ops, wide: Array, buffer: Buffer, like: Array) -> Array:
+    """The inverse of `widen`, to the dtype of `like`. The last axis must fill whole bytes."""
     if buffer.packed:
-        wide = (wide[0::2] & 15) | ((wide[1::2] & 15) << 4)
+        wide = (wide[..., 0::2] & 15) | ((wide[..., 1::2] & 15) << 4)
     elif dtype_name(like) == "int16":
         wide = float_to_bits(ops, wide, ELEMENTS[buffer.element])
     return ops.astype(wide, like.dtype, copy=False)
@@ -97,6 +101,6 @@ def evaluate(
     for name in kernel.written:
         like = vectors[name]
         wide = ops.reshape(spread(name, lengths[name]), (-1,))
-        outputs[name] = _narrow(ops, wide, kernel.buffers[name], like)[: like.shape[0]]
+        outputs[name] = narrow(ops, wide, kernel.buffers[name], like)[: like.shape[0]]
     totals = [ops.sum(spread(name, kernel.block)) for name in kernel.totals]
     return outputs, totals

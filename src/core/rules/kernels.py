@@ -153,25 +153,6 @@ def step_kernel(spec: StepSpec) -> Kernel:
     return Kernel(name, function, buffers, spec.encoding.block, ("nonfinite",), flush=True)
 
 
-@functools.cache
-def update_kernel(spec: StepSpec) -> Kernel:
-    """The step that leaves the weights alone, and replaces the gradient by their change."""
-    step = step_kernel(spec)
-
-    def function(ops: Ops, inputs: Inputs, scalars: Scalars) -> dict[str, Array]:
-        outputs, old = _step(spec, ops, inputs, scalars), inputs["param"]
-        # In float32 the difference of two 16-bit weights is exact, so the sum keeps their rounding.
-        return {**outputs, "grad": ops.where(ops.all_finite(old), outputs["param"] - old, 0.0)}
-
-    buffers = {
-        "param": Buffer(spec.param, access="read", role="weight"),
-        "grad": Buffer(spec.compute_dtype, role="gradient"),
-    }
-    return dataclasses.replace(
-        step, function=function, buffers={**step.buffers, **buffers}, totals=()
-    )
-
-
 def _first_pass(
     spec: StepSpec,
     written: Mapping[str, Buffer],

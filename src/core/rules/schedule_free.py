@@ -32,9 +32,14 @@ def schedule_free_adamw(
 
     v = beta2 * state["v"] + (1 - beta2) * (grad * grad)
     update = normalised(xp, grad, {"v": v}, h, lr) + lr * h.weight_decay * param
-    lead = state["lead"] - beta1 * update
-    new = {"v": v, "lead": lead - share * lead, "peak": peak, "count": count}
-    return param + (share * lead - (1 - beta1) * update), new
+    change, lead = averaged_step(state["lead"], update, beta1, share)
+    return param + change, {"v": v, "lead": lead, "peak": peak, "count": count}
+
+
+def averaged_step(lead: Array, descent: Array, beta1: Scalar, share: Scalar) -> tuple[Array, Array]:
+    """Return the change of y and the new `lead`, when z falls by `descent` and gets `share` of x."""
+    lead = lead - beta1 * descent
+    return share * lead - (1 - beta1) * descent, lead - share * lead
 
 
 def lead_to_average(beta1: float) -> float:

@@ -28,7 +28,9 @@ def zero_arrays(device: Device, layout: StateLayout) -> dict[str, Array]:
 
 
 @functools.cache
-def _codec_kernel(coded: StateEncoding, encode: bool) -> Kernel:
+def codec_kernel(coded: StateEncoding, encode: bool) -> Kernel:
+    """Return the kernel that converts between the stored arrays and each state's "NAME_value"."""
+
     def function(
         ops: Ops, inputs: Mapping[str, Array], _: Mapping[str, Scalar]
     ) -> dict[str, Array]:
@@ -62,7 +64,7 @@ def decode_range(device: Device, state: ParamState, start: int, stop: int) -> di
         begin, end = buffer.length(first, coded.block), buffer.length(stop, coded.block)
         arrays[name] = state[name][begin:end] if end > begin else state[name]
     if coded.states:
-        run_one(device, _codec_kernel(coded, False), arrays, stop - first)
+        run_one(device, codec_kernel(coded, False), arrays, stop - first)
     return {
         name: arrays[f"{name}_value"][start - first :] if start > first else arrays[f"{name}_value"]
         for name in coded.states
@@ -103,7 +105,7 @@ def encode_arrays(device: Device, layout: StateLayout, source: Source) -> dict[s
         values |= {name: device.copy(values[name][:: coded.block]) for name in coded.scalars}
         piece = zero_arrays(device, StateLayout(format, coded.description, (stop - start,)))
         piece |= {f"{name}_value": value for name, value in values.items()}
-        run_one(device, _codec_kernel(coded, True), piece, stop - start)
+        run_one(device, codec_kernel(coded, True), piece, stop - start)
         for name, buffer in coded.buffers.items():
             if device.writable(arrays[name]):
                 write_run(xp, arrays[name], buffer.length(start, coded.block), piece[name])
