@@ -59,7 +59,7 @@ def _as_dicts(node: Any) -> Any:
     if children is None:
         return node
     children = {name: _as_dicts(x) for name, x in children.items()}
-    is_box = children.keys() == {"value"} and isinstance(children["value"], jax.typing.ArrayLike)
+    is_box = children.keys() == {"value"} and hasattr(children["value"], "shape")
     return children["value"] if is_box else children
 
 

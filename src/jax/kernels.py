@@ -1,6 +1,7 @@
 """Adapts the core's kernels to JAX, where a step returns an update and leaves the weights alone."""
 
 import collections
+import copy
 import dataclasses
 import functools
 import math
@@ -17,6 +18,12 @@ from .portable import Arrays, Scalars
 
 #: Scalars that are compiled in, so that a rule can branch on them: flags and zeros.
 Constants = tuple[tuple[str, Any], ...]
+#: The formats that store each moment as it is.
+EXACT = ("fp32", "fp64")
+
+
+def has_blocks(encoding: StateEncoding) -> bool:
+    return encoding.format not in EXACT or bool(encoding.scalars)
 
 
 @functools.cache
@@ -38,15 +45,24 @@ def update_kernel(
 ) -> Kernel:
     """Return the core's step, changed to write the update over the gradient, or not at all.
 
-    Without weights it steps from zero. Where the step is not finite, the state stays as it was and
-    the update is NaN, as in optax. A gradient whose square overflows is only left out.
+    Without weights it steps from zero. Where the gradient is not finite, the update is NaN, as in
+    optax, but the state stays finite. A gradient whose square overflows is only left out.
     """
     step = with_one_offset(step_kernel(spec), spec.encoding)
 
     def function(ops: Ops, inputs: Arrays, scalars: Scalars) -> Mapping[str, Array]:
-        grad, old = inputs["grad"], inputs.get("param", 0.0)
         scalars = collections.ChainMap(dict(constants), scalars)  # type: ignore[arg-type]
-        outputs = step.function(ops, {**inputs, "param": old}, scalars)
+        grad, old = inputs["grad"], inputs.get("param", 0.0)
+        if has_blocks(spec.encoding):
+            outputs = step.function(ops, {**inputs, "param": old}, scalars)
+            has_failed = outputs["nonfinite"] > 0.0
+        else:
+            # No neighbour shares a scale, so only the inputs are checked. If the results were, XLA
+            # would need the old state and the new at once, and would copy it.
+            has_failed, unchecked = ~ops.all_finite(grad * grad, old), copy.copy(ops)
+            unchecked.all_finite = lambda *_: True  # type: ignore[method-assign]
+            finite = {n: ops.where(has_failed, 0.0, x) for n, x in (("grad", grad), ("param", old))}
+            outputs = step.function(unchecked, {**inputs, **finite}, scalars)
         update = outputs["param"] - old if has_weights else outputs["param"]
         if spec.grad != spec.compute_dtype:
             update = round_to_16_bits(ops, update, spec.grad, None)
@@ -54,7 +70,7 @@ def update_kernel(
         if has_weights:  # Such as the -inf of a mask, which stays.
             is_left_out = is_left_out | ~ops.isfinite(old)
         failure = ops.where(is_left_out, 0.0, math.nan)
-        return {**outputs, "grad": ops.where(outputs["nonfinite"] > 0.0, failure, update)}
+        return {**outputs, "grad": ops.where(has_failed, failure, update)}
 
     buffers = {name: it for name, it in step.buffers.items() if name != "param"}
     buffers["grad"] = Buffer(

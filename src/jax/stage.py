@@ -21,12 +21,13 @@ from ..core.rules.kernels import StepSpec
 from ..core.rules.rule import Rule, matrix_shape, static_for
 from ..core.rules.safety import unsafe_format_warnings
 from .conversion import OldMoments, Source
+from .kernels import has_blocks
 from .options import StageConfig
 from .portable import Scalars
 from .sharding import shard_counts, zeros_beside
 from .states import CompressedMoments, dotted_name
 from .step import ParameterStep
-from .storage import UNUSED, encode, has_blocks, read_layout, stored_buffers
+from .storage import UNUSED, encode, read_layout, stored_buffers
 from .tiling import Shape, choose_tiling
 
 

@@ -13,13 +13,11 @@ from ..core.quantization.state_encoding import StateEncoding
 from ..core.rules.rule import Moments
 from ..core.state.convert import codec_kernel
 from . import launch
-from .kernels import with_one_offset
+from .kernels import EXACT, has_blocks, with_one_offset
 from .portable import Arrays
 from .sharding import zeros_beside
 from .tiling import Shape, Tiling, array_shape, choose_tiling
 
-#: The formats that store each moment as it is.
-EXACT = ("fp32", "fp64")
 #: Stands in for an array that a parameter's format lacks. Every tree in the state then has the
 #: parameters' structure, and every leaf can take its parameter's sharding.
 UNUSED = Buffer("int8", "block")
@@ -29,10 +27,6 @@ def stored_buffers(encoding: StateEncoding) -> dict[str, Buffer]:
     """Return the encoding's buffers without the offset, which is stored once for the whole stage."""
     offsets = encoding.offsets.values()
     return {name: it for name, it in encoding.buffers.items() if name not in offsets}
-
-
-def has_blocks(encoding: StateEncoding) -> bool:
-    return encoding.format not in EXACT or bool(encoding.scalars)
 
 
 @functools.cache

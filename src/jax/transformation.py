@@ -40,8 +40,8 @@ def _rounded_update(update: Array, param: Array, key: Scalar, step: Array) -> Ar
 
     An update of exactly one ulp would be rounded away if a later stage halved it. So it is stretched
     by a random factor in [1/2, e/2], which rounds to the same weight. That factor has a mean of 1,
-    and exceeds 1 / 2s with probability s. An update that is scaled by any s in [1/e, 1] therefore
-    still moves the weight by s times as much, on average.
+    and exceeds 1 / 2s with probability s. If a later stage scales it by any s in [1/e, 1], the
+    weight therefore moves s times as far, on average.
     """
     ops, old = _RowOps(param.shape, key), widened(param)
     *_, for_stretch, for_rounding = Dither.streams(ops, step % TICKS, 0, MAX_STREAMS)

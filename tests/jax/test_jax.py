@@ -252,9 +252,21 @@ def test_a_later_stage_may_scale_the_update_of_16_bit_weights(dtype):
     states = jax.vmap(lambda it: tx.init(start)._replace(step=it))(jnp.arange(256))
     update, _ = jax.jit(jax.vmap(lambda it: tx.update(jnp.ones_like(start), it, start)))(states)
     assert np.float32(update).mean() == pytest.approx(-step, rel=0.02)
-    for scale in 0.4, 0.5, 0.75, 1.0, 3.0:
+    for scale in 0.4, 0.5, 0.75, 1.0:
         moved = np.float32(optax.apply_updates(start, scale * update)) - np.float32(start)
-        assert moved.mean() == pytest.approx(-scale * step, rel=0.02 if scale <= 1 else 0.05)
+        assert moved.mean() == pytest.approx(-scale * step, rel=0.02)
+
+
+def test_a_last_stage_rounds_for_any_chain():
+    tx = optax.chain(slimstep.jax.sgd(1e-3), optax.scale(0.1), slimstep.jax.sgd(-1.0, seed=1))
+    ones = jnp.ones((64, 64), "bfloat16")
+
+    def step(_, carried):
+        updates, state = tx.update(ones, carried[1], carried[0])
+        return optax.apply_updates(carried[0], updates), state
+
+    params, _ = jax.lax.fori_loop(0, 200, step, (ones, tx.init(ones)))
+    assert np.float32(params).mean() == pytest.approx(0.98, abs=5e-4)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -296,9 +308,7 @@ def test_float64_weights_keep_float64_state_or_compress_it():
     assert error(got[-1]["b"], expected[-1]["b"]) < 1e-12 < error(got, expected) < 0.01
 
 
-@pytest.mark.parametrize(
-    "function", [slimstep.jax.adamw, slimstep.jax.from_optax_state, slimstep.jax.from_rule]
-)
+@pytest.mark.parametrize("name", ["adamw", "from_optax_state", "from_rule"])
 def test_a_docstrings_example_runs(name):
     function = getattr(slimstep.jax, name)
     example = doctest.DocTestParser().get_doctest(function.__doc__, {}, "", None, 0)

@@ -97,6 +97,19 @@ def test_the_step_lowers_for_an_accelerator(platform):
     assert "stablehlo.while" in program and "custom_call" not in program
 
 
+def test_float32_state_is_updated_in_place():
+    tx, param = slimstep.jax.adamw(0.1, state="fp32"), jax.ShapeDtypeStruct((512, 512), "float32")
+
+    def step(param, state, grad):
+        update, state = tx.update(grad, state, param)
+        return param + update, state
+
+    lowered = jax.jit(step, donate_argnums=(0, 1)).lower(
+        param, jax.eval_shape(tx.init, param), param
+    )
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < param.size
+
+
 def test_vmap_and_differentiation(rng):
     tx, grads = slimstep.jax.adam(0.5, eps=1.0), rng.standard_normal((2, 16, 1024), "f")
     state = tx.init(grads[0])
