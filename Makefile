@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 DEMO_VENV ?= .venv-demo
 
-.PHONY: demo test test-fast test-arm test-windows test-floors lint docs gpu-check figures
+.PHONY: demo test test-fast test-arm test-windows test-floors lint classes docs gpu-check figures
 
 # `make demo TEXT=book.txt` trains on that file.
 demo: $(DEMO_VENV)/.installed
@@ -24,6 +24,10 @@ lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy src
+
+# Writes src/optimizers.py and src/optim/presets.py from the rules.
+classes: $(VENV)/.installed
+	$(VENV)/bin/python tools/generate_classes.py
 
 docs: $(VENV)/.installed
 	$(VENV)/bin/sphinx-build -W --keep-going -q -c docs . build/docs

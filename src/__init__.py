@@ -13,7 +13,7 @@ Example:
     (10, 0.74)
 """
 
-from . import docstrings as _docstrings
+from . import optimizers
 from .backends import registry as _registry
 from .core.errors import CheckpointError, NonFiniteError, SlimstepWarning
 from .core.gradients.accumulator import GradientAccumulator
@@ -32,87 +32,16 @@ from .core.runtime.backend import DeviceId
 from .core.runtime.device import set_backend_finder as _set_backend_finder
 from .core.state.low_precision import LowPrecisionState
 from .migrations.pickles import register_old_paths as _register_old_paths
-from .optimizers import (
-    LAMB,
-    LARS,
-    SGD,
-    Adadelta,
-    Adafactor,
-    Adagrad,
-    Adagrad8bit,
-    Adam,
-    Adam4bit,
-    Adam8bit,
-    Adamax,
-    AdamW,
-    AdamW4bit,
-    AdamW8bit,
-    AdEMAMix,
-    AdEMAMix8bit,
-    LAMB8bit,
-    LARS8bit,
-    Lion,
-    Lion8bit,
-    Muon,
-    Muon8bit,
-    NAdam,
-    Optimizer,
-    RAdam,
-    RMSprop,
-    RMSprop8bit,
-    ScheduleFreeAdamW,
-    SGD8bit,
-)
+from .optimizer import Optimizer
+from .optimizers import *  # noqa: F403
 
 __version__ = "0.2.0"
 __all__ = [
-    "LAMB",
-    "LARS",
-    "SGD",
-    "AdEMAMix",
-    "AdEMAMix8bit",
-    "Adadelta",
-    "Adafactor",
-    "Adagrad",
-    "Adagrad8bit",
-    "Adam",
-    "Adam4bit",
-    "Adam8bit",
-    "AdamW",
-    "AdamW4bit",
-    "AdamW8bit",
-    "Adamax",
-    "CheckpointError",
-    "DeviceId",
-    "GradientAccumulator",
-    "LAMB8bit",
-    "LARS8bit",
-    "Lion",
-    "Lion8bit",
-    "LossScaler",
-    "LowPrecisionState",
-    "MultiGradients",
-    "Muon",
-    "Muon8bit",
-    "NAdam",
-    "NonFiniteError",
-    "Optimizer",
-    "RAdam",
-    "RMSprop",
-    "RMSprop8bit",
-    "Rule",
-    "SGD8bit",
-    "ScheduleFreeAdamW",
-    "SlimstepWarning",
-    "Sparse",
-    "State",
-    "clip_by_norm",
-    "clip_by_value",
-    "global_norm",
-    "is_finite",
-    "scale_gradient",
-]
+    "CheckpointError", "DeviceId", "GradientAccumulator", "LossScaler", "LowPrecisionState",
+    "MultiGradients", "NonFiniteError", "Optimizer", "Rule", "SlimstepWarning", "Sparse", "State",
+    "clip_by_norm", "clip_by_value", "global_norm", "is_finite", "scale_gradient",
+]  # fmt: skip
+__all__ += optimizers.__all__
 
 _set_backend_finder(_registry.for_array)
-_docstrings.document_classes(map(globals().get, __all__), for_torch=False)
 _register_old_paths()

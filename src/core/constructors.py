@@ -1,61 +1,86 @@
-"""Gives an optimizer class the arguments of its rule, followed by the common options."""
+"""Gives an optimizer class the arguments of its rule, followed by the front end's options."""
 
-import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar, cast
+from collections.abc import Mapping, Sequence
+from inspect import Parameter
+from typing import Any, Unpack
 
-from .options import DEFAULT_OPTIONS, PlainOptions
+from .options import declared_options
 from .rules.rule import Rule
 
-Constructor = TypeVar("Constructor", bound=Callable[..., None])
+
+def hyperparameters_of(rule: Rule) -> list[Parameter]:
+    """The rule's hyperparameters, with their defaults and types."""
+    types = rule.doc.types if rule.doc else {}
+    return [
+        Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, default=default, annotation=kind)
+        for name, default in rule.defaults.items()
+        for kind in [types.get(name) or _type_of(default)]
+    ]
 
 
-def constructor_of(rule: Rule) -> Callable[[Constructor], Constructor]:
-    """Marks an `__init__` that spells out this rule's hyperparameters, for editors and checkers.
+def _type_of(default: object) -> Any:
+    if isinstance(default, tuple):
+        return tuple[*map(_type_of, default)]  # type: ignore[misc]
+    return Any if default is None else type(default)
 
-    A subclass that sets another rule takes that rule's hyperparameters instead.
+
+def _default_options(cls: Any) -> dict[str, Any]:
+    """The options of a class with their defaults. A hyperparameter of the same name hides one."""
+    declared = declared_options(cls._option_types).items()
+    defaults = {name: it.default for name, (_, it) in declared if name not in cls.rule.defaults}
+    return defaults | {"state": cls.default_state}
+
+
+def declare_signature(cls: Any, base: Any, arguments: Sequence[Parameter]) -> None:
+    """Show the class as taking `arguments` and its options, unless it has its own constructor.
+
+    `inspect` and Sphinx read the class's signature, which lists each option. jsonargparse, and so
+    LightningCLI, reads only that of `__init__`.
     """
-
-    def decorate(typed: Constructor) -> Constructor:
-        @functools.wraps(typed)
-        def constructor(self: Any, *args: Any, **options: Any) -> None:
-            (typed if self.rule is rule else type(self)._configure)(self, *args, **options)
-
-        constructor.is_typed = True  # type: ignore[attr-defined]
-        return cast(Constructor, constructor)
-
-    return decorate
-
-
-def declare_arguments(cls: Any, base: Any, *first: str, **last: Any) -> None:
-    """Set the signature that binds a class's arguments, and that `inspect` shows with each option."""
-    if not hasattr(cls, "rule"):
+    is_generic = cls.__init__ is base.__init__ or hasattr(cls.__init__, "is_declared")
+    if "__init__" in vars(cls) or not is_generic:
+        cls.__signature__ = None
         return
-    Parameter, is_typed = inspect.Parameter, hasattr(cls.__init__, "is_typed")
-    types = PlainOptions.__annotations__ | (cls.__init__.__annotations__ if is_typed else {})
-    positional = dict.fromkeys(first, Parameter.empty) | dict(cls.rule.defaults)
-    keywords = {**DEFAULT_OPTIONS, "state": cls.default_state}
-    keywords |= {name: it for name, it in last.items() if name not in positional}
-    kinds = (Parameter.POSITIONAL_OR_KEYWORD, positional), (Parameter.KEYWORD_ONLY, keywords)
-    cls._arguments = inspect.Signature(
-        [
-            Parameter(name, kind, default=default, annotation=types.get(name, Parameter.empty))
-            for kind, defaults in kinds
-            for name, default in defaults.items()
-        ]
+
+    def __init__(self: Any, *args: Any, **options: Any) -> None:
+        super(cls, self).__init__(*args, **options)
+
+    this = Parameter("self", Parameter.POSITIONAL_OR_KEYWORD)
+    rest = Parameter("options", Parameter.VAR_KEYWORD, annotation=Unpack[cls._option_types])
+    __init__.__qualname__ = f"{cls.__qualname__}.__init__"
+    vars(__init__).update(
+        is_declared=True, __signature__=inspect.Signature([this, *arguments, rest])
     )
-    cls.__signature__ = cls._arguments if is_typed or cls.__init__ is base.__init__ else None
+    cls.__init__, types = __init__, declared_options(cls._option_types)
+    keywords = [
+        Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=types[name][0])
+        for name, default in _default_options(cls).items()
+    ]
+    positional = [it for it in arguments if it.kind is Parameter.POSITIONAL_OR_KEYWORD]
+    cls.__signature__ = inspect.Signature(positional + keywords)
 
 
-def bind_arguments(owner: Any, args: Sequence[Any], options: Mapping[str, Any]) -> dict[str, Any]:
-    """A constructor's arguments by name, defaults included."""
-    name = type(owner).__name__
-    if not hasattr(owner, "rule"):
-        raise TypeError(f"{name} has no rule; subclass it and set `rule`")
-    try:
-        bound = owner._arguments.bind(*args, **options)
-    except TypeError as error:
-        raise TypeError(f"{name}() {error}") from None
-    bound.apply_defaults()
-    return dict(bound.arguments)
+def name_arguments(
+    optimizer: Any, args: Sequence[Any], options: Mapping[str, Any], as_torch: bool = False
+) -> dict[str, Any]:
+    """The arguments that were given, by name. torch takes a few options by position too."""
+    owner = type(optimizer).__name__
+    if not hasattr(optimizer, "rule"):
+        raise TypeError(f"{owner} has no rule; subclass it and set `rule`")
+    more = optimizer.rule.foreign.torch_positional if as_torch else ()
+    named = dict(zip([*optimizer.rule.defaults, *more], args))
+    if len(named) < len(args):
+        raise TypeError(f"{owner}() got too many positional arguments; it takes {', '.join(named)}")
+    if twice := named.keys() & options.keys():
+        raise TypeError(f"{owner}() got multiple values for argument {min(twice)!r}")
+    return {**named, **options}
+
+
+def with_defaults(optimizer: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Every hyperparameter and option of the optimizer. Raises if `given` has anything else."""
+    defaults = {**optimizer.rule.defaults, **_default_options(optimizer)}
+    if unknown := given.keys() - defaults.keys():
+        owner = type(optimizer).__name__
+        raise TypeError(f"{owner}() got an unexpected keyword argument {min(unknown)!r}")
+    return {**defaults, **given}

@@ -16,6 +16,7 @@ from .runtime.device import chosen_backend, device_of
 from .runtime.executor import Scalars
 from .runtime.placement import Place
 from .runtime.sharding import Shard
+from .standstill import StandstillWatch
 from .state.averaging import check_movable, move_weight
 from .state.estimate import MemoryEstimate, estimate_state
 from .state.layout import StateLayout, state_layout
@@ -58,9 +59,12 @@ class Driver:
     rule: ClassVar[Rule]
     #: The default of `state`.
     default_state: ClassVar[str] = "fp32"
-    _arguments: ClassVar[inspect.Signature]
+    #: The TypedDict of the constructor's options.
+    _option_types: ClassVar[type]
     __signature__: ClassVar[inspect.Signature | None]
 
+    #: The hyperparameters that the constructor was given. Groups of other rules take them too.
+    _passed: Sequence[str] = ()
     max_grad_norm: float | None
     nonfinite: str
     backend: str | None
@@ -70,6 +74,7 @@ class Driver:
     def _start(self, step_count: int) -> None:
         """Make what is never saved, in a new or an unpickled optimizer."""
         self._engine, self._readers = Engine(step_count), GroupReaders()
+        self._standstill = StandstillWatch()
         #: The dicts of formats whose keys have been checked.
         self._checked_formats: list[object] = []
 
@@ -189,7 +194,11 @@ class Driver:
         Nothing moves unless all can. Call it while holding the engine's lock.
         """
         groups, states = self._resolve_groups(), self._parameter_states()
-        moving = {it.key: it for it in parameters if "lead" in states.get(it.key, ())}
+        moving = {
+            it.key: it
+            for it in parameters
+            if groups[it.group][0].lead_state in states.get(it.key, ())
+        }
         for key, it in moving.items():
             check_movable(it.name, it.array, states[key])
         backend = chosen_backend(self.backend)

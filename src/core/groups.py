@@ -34,7 +34,7 @@ def _patterns(group: Mapping[str, Any]) -> tuple[str, ...]:
 
 
 def resolve(
-    groups: Sequence[Group], own_rule: Rule, values: Mapping[str, Any]
+    groups: Sequence[Group], own_rule: Rule, values: Mapping[str, Any], passed: Collection[str]
 ) -> list[ResolvedGroup]:
     """The settings of each group, and last those of the other parameters: the optimizer's `values`."""
     resolved: list[ResolvedGroup] = []
@@ -44,7 +44,7 @@ def resolve(
         if unknown := [key for key in group if key not in known]:
             fallback = f"a parameter group has {unknown[0]!r}; expected some of {sorted(known)}"
             raise ValueError(next(iter(other_rules_options(rule, unknown)), fallback))
-        resolved.append((rule, group_defaults(rule, own_rule, values) | group))
+        resolved.append((rule, group_defaults(rule, own_rule, values, passed) | group))
     return [*resolved, (own_rule, values)]
 
 
@@ -87,10 +87,14 @@ class Assignment:
 
 
 def load_groups(
-    groups: Sequence[Group], own_rule: Rule, values: Mapping[str, Any], stored: Mapping[str, Any]
+    groups: Sequence[Group],
+    own_rule: Rule,
+    values: Mapping[str, Any],
+    passed: Collection[str],
+    stored: Mapping[str, Any],
 ) -> tuple[dict[str, Any], list[Group]]:
     """The optimizer's hyperparameters and its groups after loading a checkpoint."""
-    rules = [rule for rule, _ in resolve(groups, own_rule, values)]
+    rules = [rule for rule, _ in resolve(groups, own_rule, values, passed)]
     saved_in = group_numbers(stored)
     origins: list[set[int]] = [set() for _ in rules]
     for name, number in zip(saved_in, assign(groups, saved_in, complete=False)):
@@ -111,6 +115,6 @@ def load_groups(
         options = stored_group(stored, origins[number], rule, f"group {number}")
         new = load_hyperparameters(rule, options) if options else {}
         # What the group takes from the optimizer goes on following it.
-        inherited = group_defaults(rule, own_rule, own)
+        inherited = group_defaults(rule, own_rule, own, passed)
         loaded.append(group | {k: v for k, v in new.items() if k in group or v != inherited[k]})
     return own, loaded

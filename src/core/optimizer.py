@@ -9,16 +9,16 @@ from typing import Any
 from . import groups as grouping
 from . import tree
 from .arrays import Array
-from .constructors import bind_arguments, declare_arguments
+from .constructors import declare_signature, hyperparameters_of, name_arguments, with_defaults
 from .driver import Driver, Parameter
 from .errors import CheckpointError
 from .gradients.accumulator import GradientAccumulator
 from .gradients.replicas import MultiGradients, ReplicaStep
 from .gradients.scaler import LossScaler
-from .options import DEFAULT_OPTIONS, StepOptions
+from .options import DEFAULT_OPTIONS, PlainOptions, StepOptions
 from .pickling import upgrade_fields
 from .quantization.formats import StateOption
-from .rules import RULES
+from .rules import is_builtin
 from .rules.hyperparameters import (
     default_hyperparameters,
     export_hyperparameters,
@@ -70,14 +70,16 @@ class Optimizer(Driver):
     master_bits: int | None
     lr: float
 
+    _option_types = PlainOptions
+
     def __init_subclass__(cls) -> None:
-        declare_arguments(cls, Optimizer, groups=())
+        if hasattr(cls, "rule"):
+            declare_signature(cls, Optimizer, hyperparameters_of(cls.rule))
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        self._configure(*args, **options)
-
-    def _configure(self, *args: Any, **options: Any) -> None:
-        given = bind_arguments(self, args, options)
+        options = name_arguments(self, args, options)
+        self._passed = [name for name in options if name in self.rule.defaults]
+        given = with_defaults(self, options)
         groups = () if "groups" in self.rule.defaults else given.pop("groups")
         vars(self).update(given)
         vars(self).update(validate_hyperparameters(self.rule, vars(self)))
@@ -101,7 +103,7 @@ class Optimizer(Driver):
         return self._groups
 
     def _resolve_groups(self) -> list[grouping.ResolvedGroup]:
-        return grouping.resolve(self._groups, self.rule, vars(self))
+        return grouping.resolve(self._groups, self.rule, vars(self), self._passed)
 
     def _parameter_states(self) -> dict[str, ParamState]:
         return self._states.copy()  # Another thread's step may add to it.
@@ -173,8 +175,8 @@ class Optimizer(Driver):
         names, options = list(params), StepOptions.of(self)
         if self._unconfirmed:
             self._confirm(params, grads)
-        groups = enumerate(self._resolve_groups())
-        read = [self._read_group(number, *group) for number, group in groups]
+        groups = self._resolve_groups()
+        read = [self._read_group(number, *group) for number, group in enumerate(groups)]
         configs, scalars = map(list, zip(*read))
         inputs = StepInputs(
             names=names,
@@ -192,6 +194,7 @@ class Optimizer(Driver):
         )
         self._engine.step(inputs)
         self._unconfirmed = set()
+        self._standstill.count(groups)
         return inputs.params
 
     def _confirm(self, params: Mapping[str, Array], grads: Sequence[Array]) -> None:
@@ -242,7 +245,9 @@ class Optimizer(Driver):
         if self._groups:
             names = sorted(self._seen_names())
             numbers = grouping.assign(self._groups, names, complete=False)
-            for number, (rule, own) in enumerate(grouping.resolve(self._groups, self.rule, values)):
+            for number, (rule, own) in enumerate(
+                grouping.resolve(self._groups, self.rule, values, self._passed)
+            ):
                 members = [name for name, it in zip(names, numbers) if it == number]
                 saved.append(SavedGroup(members, rule, export_hyperparameters(rule, own)))
         return export_state_dict(self.rule, values, self.step_count, self._states, saved)
@@ -263,8 +268,10 @@ class Optimizer(Driver):
     def _load(self, stored: Mapping[str, Any], shared: bool) -> None:
         check_outline(stored)
         with self._engine.lock:
-            values, groups = grouping.load_groups(self._groups, self.rule, vars(self), stored)
-            resolved = grouping.resolve(groups, self.rule, vars(self) | values)
+            values, groups = grouping.load_groups(
+                self._groups, self.rule, vars(self), self._passed, stored
+            )
+            resolved = grouping.resolve(groups, self.rule, vars(self) | values, self._passed)
             parameters, configs = stored["parameters"], [self._group_config(*it) for it in resolved]
             numbers = grouping.assign(groups, parameters.keys(), complete=False)
             load, budget = StateLoad(), ExpansionBudget()
@@ -321,9 +328,10 @@ class Optimizer(Driver):
         with self._engine.lock:
             state = vars(self).copy()
             del state["_readers"], state["_checked_formats"], state["_assign"], state["_states"]
+            del state["_standstill"]
             # A built-in rule goes by its name, as pickles name only what is public.
             state["_groups"] = [
-                group | {"rule": rule.name} if rule is RULES.get(rule.name) else group
+                group | {"rule": rule.name} if is_builtin(rule) else group
                 for group, (rule, _) in zip(self._groups, self._resolve_groups())
             ]
             state[_PICKLED_STATES] = self._copy_states()  # Pickle reads them without the lock.

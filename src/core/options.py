@@ -4,7 +4,7 @@ import operator
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
-from typing import Any, Literal, TypedDict, get_args
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict, get_args
 
 from .arrays import Array
 from .checks import as_limit, is_count
@@ -22,64 +22,71 @@ from .runtime.placement import Offload, parse_offload
 NonFinite = Literal["mask", "skip", "raise"]
 
 
+class Option(NamedTuple):
+    """An option's default, and its description for the docstrings."""
+
+    default: Any
+    text: str
+
+
+# fmt: off
 class Options(TypedDict, total=False):
-    """The keyword options of an optimizer.
+    """The keyword options of every optimizer. Signatures and docstrings are made from these."""
 
-    Args:
-        maximize: Whether to ascend the objective.
-        state: The format of the state: "fp32", "fp16", "bf16", "int8", "int4" or `Sparse()`. Or a
-            dict with one for each state, such as `{"m": "int4", "v": "int8"}`. Or a function of a
-            parameter's name and the parameter that returns either.
-        min_size: Tensors with fewer elements keep float32 state.
-        offload: Keeps the state off the device: in host memory ("cpu"), pinned if there is a GPU,
-            or in memory-mapped scratch files ("disk").
-        offload_dir: The folder for those files. None is the system's temporary directory.
-        master_bits: 24 gives each 16-bit weight 8 more bits, in a byte of state.
-        max_grad_norm: Clips the gradients by their global norm, inside the step.
-        nonfinite: What a step does with a NaN or an infinity in a gradient: "mask" leaves those
-            elements as they were, "skip" skips the step, and "raise" raises `NonFiniteError`.
-        backend: A backend's name, or "portable" for no fused kernels. None goes by the arrays.
-        seed: The seed of the rounding noise.
-        capturable: Whether a step may be captured in a CUDA graph.
-    """
-
-    maximize: bool
-    state: StateOption
-    min_size: int
-    offload: Literal["cpu", "disk"] | None
-    offload_dir: str | os.PathLike[str] | None
-    master_bits: Literal[24] | None
-    max_grad_norm: float | None
-    nonfinite: NonFinite
-    backend: str | None
-    seed: int
-    capturable: bool
+    maximize: Annotated[bool, Option(False, "Whether to ascend the objective.")]
+    state: Annotated[StateOption, Option(
+        "fp32",
+        'The format of the state: "fp32", "fp16", "bf16", "int8", "int4" or `Sparse()`. Or a dict '
+        'with one for each state, such as `{"m": "int4", "v": "int8"}`. Or a function of a '
+        "parameter's name and the parameter that returns either.",
+    )]
+    min_size: Annotated[int, Option(4096, "Tensors with fewer elements keep float32 state.")]
+    offload: Annotated[Literal["cpu", "disk"] | None, Option(
+        None,
+        'Keeps the state off the device: in host memory ("cpu"), pinned if there is a GPU, or in '
+        'memory-mapped scratch files ("disk").',
+    )]
+    offload_dir: Annotated[str | os.PathLike[str] | None, Option(
+        None, "The folder for those files. None is the system's temporary directory."
+    )]
+    master_bits: Annotated[Literal[24] | None, Option(
+        None, "24 gives each 16-bit weight 8 more bits, in a byte of state."
+    )]
+    max_grad_norm: Annotated[float | None, Option(
+        None, "Clips the gradients by their global norm, inside the step."
+    )]
+    nonfinite: Annotated[NonFinite, Option(
+        "mask",
+        'What a step does with a NaN or an infinity in a gradient: "mask" leaves those elements as '
+        'they were, "skip" skips the step, and "raise" raises `NonFiniteError`.',
+    )]
+    backend: Annotated[str | None, Option(
+        None,
+        'The name of a backend, or "portable" for no fused kernels. If None, it is inferred from '
+        "the array type.",
+    )]
+    seed: Annotated[int, Option(0, "The seed of the rounding noise.")]
+    capturable: Annotated[bool, Option(False, "Whether a step may be captured in a CUDA graph.")]
 
 
 class PlainOptions(Options, total=False):
-    """Those of an optimizer for trees of arrays.
+    """The options of an optimizer for trees of arrays."""
 
-    Args:
-        groups: Dicts that give some parameters a `rule`, hyperparameters or options of the state of
-            their own. A dict's "params" has names, or patterns such as "blocks.*.weight".
-    """
+    groups: Annotated[Sequence[Mapping[str, Any]], Option(
+        (),
+        "Dicts that give some parameters their own `rule`, hyperparameters or state options. A "
+        'dict\'s "params" has names, or patterns such as "blocks.*.weight".',
+    )]
+# fmt: on
 
-    groups: Sequence[Mapping[str, Any]]
+
+def declared_options(options: type) -> dict[str, tuple[Any, Option]]:
+    """The type and the `Option` of each entry of a TypedDict that is annotated with one."""
+    entries = options.__annotations__.items()
+    return {name: get_args(it) for name, it in entries if hasattr(it, "__metadata__")}
 
 
-DEFAULT_OPTIONS = Options(
-    maximize=False,
-    state="fp32",
-    min_size=4096,
-    offload=None,
-    offload_dir=None,
-    master_bits=None,
-    max_grad_norm=None,
-    nonfinite="mask",
-    backend=None,
-    seed=0,
-    capturable=False,
-)
+DEFAULT_OPTIONS = {name: it.default for name, (_, it) in declared_options(Options).items()}
 
 
 @dataclass(frozen=True)

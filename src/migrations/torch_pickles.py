@@ -10,6 +10,10 @@ def upgrade_torch_fields(rule: Rule, fields: dict[str, Any]) -> dict[str, Any]:
     """Return a pickled optimizer's fields as this release would pickle them."""
     if "_storage" in fields:
         fields = _from_0_1_0(rule, fields)
+    if "_muon" in fields and "_passed_here" not in fields:  # A MuonAdamW of 0.2.0.
+        usual = {"lr": 1e-3, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.1}
+        changed = [name for name, it in usual.items() if repr(fields["defaults"][name]) != repr(it)]
+        fields = fields | {"_passed_here": changed}
     state_options = {name: DEFAULT_OPTIONS.get(name) for name in STATE_OPTIONS}
     step_options = {name: DEFAULT_OPTIONS.get(name) for name in STEP_OPTIONS}
     return step_options | fields | {"_state_options": state_options | fields["_state_options"]}
@@ -25,6 +29,5 @@ def _from_0_1_0(rule: Rule, fields: dict[str, Any]) -> dict[str, Any]:
         "defaults": defaults,
         "_state_options": dict(vars(fields["_storage"])),
         "_brought_rules": {},
-        "_is_mixed": False,
         "_had_parameters": False,
     }

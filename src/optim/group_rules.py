@@ -1,22 +1,18 @@
 """Each parameter group's rule. A group names it in its entry "rule"."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..core.checks import is_count, unwrap
-from ..core.errors import warn
-from ..core.rules import ADAMW, MUON, RULES
-from ..core.rules.choice import find_rule, other_rules_options
+from ..core.checks import is_count
+from ..core.rules import ADAMW, MUON, RULES, is_builtin
+from ..core.rules.choice import find_rule
+from ..core.rules.hyperparameters import export_hyperparameters
 from ..core.rules.rule import Rule
+from .group_keys import UNSUPPORTED, check_keys, is_on, unsupported_key
 from .parameters import Group
 
 #: Set in a group that chose its rule. In any other, "rule" only says whose the group was.
 KEEPS_RULE = "keeps_rule"
-#: Keys by which other optimizers with several rules choose one for a group. Trainers also use them
-#: as labels, so only the name of a known rule counts.
-_SELECTORS = ("algorithm", "optimizer", "optim", "kind")
-#: Keys that turn on a variant of the update in other libraries, if they are true.
-_VARIANTS = ("amsgrad", "nesterov", "centered", "caution", "cautious", "update_proj_gap")
 
 
 def _is_inherited(group: Mapping[str, Any]) -> bool:
@@ -60,16 +56,16 @@ class GroupRules:
             )
         if "use_muon" in group:
             _check_use_muon(rule, group["use_muon"])
+        for key in UNSUPPORTED.intersection(group):
+            if key not in rule.defaults and is_on(group[key]):
+                raise unsupported_key(rule, key, group[key])
         return rule
 
     def _find(self, choice: object) -> Rule:
         return find_rule(choice, [self.own, *self.brought.values()])
 
-    def choose(self, group: Mapping[str, Any], is_mixed: bool) -> Rule:
-        """The rule of a new group. Raises if the group has keys that do not describe that rule.
-
-        In an optimizer of one rule, another's option is only warned of, as torch allows any key.
-        """
+    def choose(self, group: Mapping[str, Any]) -> Rule:
+        """The rule of a new group. Raises if the group has keys that do not describe that rule."""
         rule = self.own
         if chooses_rule(group) and group.get("rule") is not None:
             rule = self._find(group["rule"])
@@ -77,24 +73,11 @@ class GroupRules:
             rule = MUON if group["use_muon"] else ADAMW
         if "use_muon" in group:
             _check_use_muon(rule, group["use_muon"])
-        is_inherited = _is_inherited(group)
-        for key, value in group.items():
-            is_default = is_inherited and any(key in it.defaults for it in RULES.values())
-            if not (key in rule.defaults or is_default) and is_other_update(rule, key, value):
-                raise ValueError(
-                    f"a parameter group has {key}={value!r}, which does not describe its rule, "
-                    f'{rule.name}; remove the key, or choose another with "rule"'
-                )
-        unread = ("params", "decoupled_weight_decay", *rule.defaults)
-        given = [key for key, value in group.items() if key not in unread and _is_on(value)]
-        for message in [] if is_inherited else other_rules_options(rule, given):
-            if is_mixed or chooses_rule(group):
-                raise ValueError(message)
-            warn(f"{message}. It has no effect")
+        check_keys(rule, group, _is_inherited(group))
         return rule
 
     def remember(self, rule: Rule) -> None:
-        if rule is not self.own and rule is not RULES.get(rule.name):
+        if rule is not self.own and not is_builtin(rule):
             self.brought[rule.name] = rule
 
 
@@ -106,18 +89,15 @@ def _check_use_muon(rule: Rule, use_muon: object) -> None:
         )
 
 
-def _is_on(value: Any) -> bool:
-    """Its truth, where an array of several elements has none."""
-    return hasattr(value := unwrap(value), "shape") or bool(value)
-
-
-def is_other_update(rule: Rule, key: str, value: Any) -> bool:
-    """Whether a group's entry, which is no option of this rule, asks for a different update."""
-    if key in _SELECTORS:
-        return isinstance(value, str) and value.lower() in RULES.keys() - {rule.name.lower()}
-    if key == "correct_bias":
-        return unwrap(value) is False and rule.foreign.corrects_bias
-    return key in _VARIANTS and _is_on(value)
+def refuse_unused_arguments(own: Rule, values: Mapping[str, Any], rules: Sequence[Rule]) -> None:
+    """Raise if a hyperparameter is off its default, and none of the groups' `rules` has it."""
+    unused = set(own.defaults).difference(*(rule.defaults for rule in rules))
+    for name, value in export_hyperparameters(own, values).items() if unused else ():
+        if name in unused and value != own.defaults[name]:
+            names = ", ".join(dict.fromkeys(rule.name for rule in rules))
+            raise ValueError(
+                f"{name}={value!r} would have no effect: the groups' rules are {names}"
+            )
 
 
 def cycled_key(defaults: Mapping[str, Any]) -> str:

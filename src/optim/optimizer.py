@@ -3,13 +3,13 @@
 import functools
 import operator
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
 from torch.optim.optimizer import ParamsT
 
-from ..core.constructors import bind_arguments, declare_arguments
+from ..core.constructors import declare_signature, name_arguments, with_defaults
 from ..core.driver import Driver
 from ..core.gradients.store import GradientFormat, GradientStore
 from ..core.groups import ResolvedGroup
@@ -35,11 +35,24 @@ from .capture import refuse_frozen_schedules
 from .checkpointing import files, persistence, state_dicts, to_torch
 from .checkpointing.groups import metadata
 from .distributed import sharding, slices
-from .group_rules import KEEPS_RULE, GroupRules, chooses_rule, cycled_key, follow_cycled_momentum
+from .group_rules import (
+    KEEPS_RULE,
+    GroupRules,
+    chooses_rule,
+    cycled_key,
+    follow_cycled_momentum,
+    refuse_unused_arguments,
+)
 from .hooks.accumulation import AccumulationHooks
 from .hooks.backward import BackwardHooks
 from .hooks.step_gate import StepGate
-from .options import check_step_options, translate
+from .options import (
+    TorchOptions,
+    check_step_options,
+    constructor_arguments,
+    decoupled_rule,
+    translate,
+)
 from .parameters import (
     describe_parameter,
     distinct_parameters,
@@ -60,20 +73,20 @@ class Optimizer(torch.optim.Optimizer, Driver):
     optimizer.
     """
 
+    _option_types = TorchOptions
+
     def __init_subclass__(cls) -> None:
-        declare_arguments(cls, Optimizer, "params")
+        if hasattr(cls, "rule"):
+            declare_signature(cls, Optimizer, constructor_arguments(cls.rule))
 
     def __init__(self, params: ParamsT, *args: Any, **options: Any) -> None:
-        self._configure(params, *args, **options)
-
-    def _configure(self, params: ParamsT, *args: Any, **options: Any) -> None:
+        options = name_arguments(self, args, options, as_torch=True)
+        self._passed = [name for name in options if name in self.rule.defaults]
         self._nearest = options.pop("bf16_stochastic_round", True) is False
-        if hasattr(self, "rule"):
-            named = dict(zip(self.rule.defaults, args))
-            if len(named) == len(args) and not named.keys() & options.keys():
-                args, options = (), named | options
-            options = translate(self.rule, self.default_state, options)
-        given = bind_arguments(self, (params, *args), options)
+        if options.get("decoupled_weight_decay") and (other := decoupled_rule(self.rule)):
+            options = {**self.rule.defaults, **options}
+            vars(self)["rule"] = other
+        given = with_defaults(self, translate(self.rule, self.default_state, options))
         vars(self).update({name: given[name] for name in STEP_OPTIONS})
         StepOptions.of(self)
         #: For the groups that do not set their own.
@@ -81,13 +94,14 @@ class Optimizer(torch.optim.Optimizer, Driver):
         split_hyperparameters(self.rule, given)
         self._state_config(given)
         self._rules = GroupRules(self.rule)
-        if isinstance(params, Iterator):
-            params = list(params)
-        self._is_mixed = isinstance(params, Sequence) and any(map(self._is_of_other_rule, params))
         self._start(0)
         defaults = {name: given[name] for name in default_hyperparameters(self.rule)}
         super().__init__(params, defaults | metadata(self.rule))
         self._check_state_names()
+        self._check_arguments_are_used()
+
+    def _check_arguments_are_used(self) -> None:
+        refuse_unused_arguments(self.rule, self.defaults, [it for it, _ in self._resolve_groups()])
 
     def _start(self, step_count: int) -> None:
         slices.find_fsdp1()
@@ -105,19 +119,16 @@ class Optimizer(torch.optim.Optimizer, Driver):
     def _resolve_groups(self) -> list[ResolvedGroup]:
         return [(self._rules.of(group), group) for group in self.param_groups]
 
-    def _is_of_other_rule(self, group: Any) -> bool:
-        return chooses_rule(group) and self._rules.choose(group, is_mixed=True) is not self.rule
-
     def _group_defaults(self, rule: Rule, group: Mapping[str, Any]) -> dict[str, Any]:
         """The hyperparameters that a new group of this rule takes, where it sets none."""
-        return group_defaults(rule, self.rule, self.defaults)
+        return group_defaults(rule, self.rule, self.defaults, self._passed)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters, with any rule, hyperparameters or options of the state of their own."""
         if not isinstance(param_group, dict):
             return super().add_param_group(param_group)  # It raises.
         check_step_options(self, param_group)
-        rule = self._rules.choose(param_group, self._is_mixed)
+        rule = self._rules.choose(param_group)
         group = translate(rule, self._default_format, param_group)
         group = param_group | self._group_defaults(rule, param_group) | group | metadata(rule)
         group |= {KEEPS_RULE: True} if chooses_rule(param_group) else {}
@@ -134,7 +145,6 @@ class Optimizer(torch.optim.Optimizer, Driver):
             param_group.update(group)
             group = param_group
         self._rules.remember(rule)
-        self._is_mixed |= rule is not self.rule
         return self.param_groups.append(group)
 
     def _check_parameters(self, rule: Rule, static: StaticConfig, group: dict[str, Any]) -> None:
@@ -170,6 +180,7 @@ class Optimizer(torch.optim.Optimizer, Driver):
                 self._backward_hooks._finish_step(self._step_all)
             else:
                 self._step_all()
+            self._standstill.count((self._rules.of(it), it) for it in self.param_groups)
         return loss
 
     def _step_all(self, sums: list[Any] | None = None, divisor: float | None = None) -> None:
@@ -381,7 +392,7 @@ class Optimizer(torch.optim.Optimizer, Driver):
 
     def __getstate__(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in (*STEP_OPTIONS, "_state_options", "_nearest")}
-        own |= {"_brought_rules": self._rules.brought, "_is_mixed": self._is_mixed}
+        own |= {"_brought_rules": self._rules.brought, "_passed": self._passed}
         own["_had_parameters"] = self._had_parameters
         return {**super().__getstate__(), **own, "_step_count_when_saved": self.step_count}
 
@@ -389,6 +400,8 @@ class Optimizer(torch.optim.Optimizer, Driver):
         if "_step_count_when_saved" not in state:  # torch's `load_state_dict` calls this too.
             return super().__setstate__(state)
         state = upgrade_torch_fields(self.rule, dict(state))
+        if (other := decoupled_rule(self.rule)) and state["defaults"].get("rule") == other.name:
+            vars(self)["rule"] = other
         self._rules = GroupRules(self.rule, state.pop("_brought_rules"))
         self._start(state.pop("_step_count_when_saved"))
         return super().__setstate__(state)

@@ -1,15 +1,21 @@
 """Options of torch's, bitsandbytes' and torchao's optimizers: honoured, or refused by name."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from inspect import Parameter
 from typing import Any
 
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
 from ..core.checks import as_flag
+from ..core.constructors import hyperparameters_of
 from ..core.options import DEFAULT_OPTIONS, STEP_OPTIONS, Options
 from ..core.quantization.formats import FORMATS
+from ..core.rules import RULES, is_builtin
 from ..core.rules.rule import Rule
 
 
-class CommonTorchOptions(Options, total=False):
+class TorchOptions(Options, total=False):
     """The common options, and those of other libraries that are honoured or checked."""
 
     foreach: bool | None
@@ -22,18 +28,29 @@ class CommonTorchOptions(Options, total=False):
     block_size: int
 
 
-class TorchOptions(CommonTorchOptions, total=False):
-    """Those of a rule that has no hyperparameter of this name."""
+def constructor_arguments(rule: Rule) -> list[Parameter]:
+    """The arguments of a torch optimizer with this rule, before its options."""
+    foreign, keyword = rule.foreign, Parameter.KEYWORD_ONLY
+    arguments = [Parameter("params", Parameter.POSITIONAL_OR_KEYWORD, annotation=ParamsT)]
+    types = dict(foreign.argument_types)
+    if foreign.decoupled_decay is not None:
+        types["decoupled_weight_decay"] = bool | None
+    for it in hyperparameters_of(rule):
+        wider = types.pop(it.name, it.annotation)
+        arguments.append(
+            it.replace(annotation=float | Tensor | wider if it.name == "lr" else wider)
+        )
+    if foreign.torch_positional:
+        arguments.append(Parameter("flags", Parameter.VAR_POSITIONAL, annotation=bool | None))
+    return arguments + [
+        Parameter(name, keyword, default=None, annotation=it) for name, it in types.items()
+    ]
 
-    decoupled_weight_decay: bool
 
-
-class AdafactorOptions(TorchOptions, total=False):
-    """With transformers' names for `momentum`, `d` and `beta2_decay`."""
-
-    beta1: float | None
-    clip_threshold: float
-    decay_rate: float
+def decoupled_rule(rule: Rule) -> Rule | None:
+    """The rule that `decoupled_weight_decay=True` selects in place of this one, if any."""
+    name = rule.foreign.decoupled_rule
+    return RULES[name] if name and is_builtin(rule) else None
 
 
 #: These pick among torch's implementations of the same mathematics.
@@ -54,13 +71,6 @@ FOREIGN_KEYS = (*_HINTS, *_FIXED, "decoupled_weight_decay", "is_paged")
 _REPEATABLE = ("backend", "seed", "capturable")
 
 
-def by_position(names: Sequence[str], values: Sequence[Any]) -> dict[str, Any]:
-    """The options that torch's optimizer takes by position, after its hyperparameters."""
-    if len(values) > len(names):
-        raise TypeError(f"too many positional arguments; the last that is expected is {names[-1]}")
-    return dict(zip(names, values))
-
-
 def check_step_options(optimizer: object, group: Mapping[str, Any]) -> None:
     """Raise if a group sets an option that only the whole optimizer can have."""
     for name in STEP_OPTIONS:
@@ -78,8 +88,9 @@ def check_foreign(rule: Rule, options: Mapping[str, Any]) -> None:
         given = options.get(name, value)
         if (as_flag(given, name) if value is False else given) != value:
             raise ValueError(f"{name}={options[name]!r} is not supported: {reason}")
-    if "decoupled_weight_decay" in options.keys() - rule.defaults.keys():
-        check_decay(rule, options["decoupled_weight_decay"], options.get("weight_decay", 1))
+    decoupled = options.get("decoupled_weight_decay")
+    if decoupled is not None and "decoupled_weight_decay" not in rule.defaults:
+        check_decay(rule, decoupled, options.get("weight_decay", 1))
 
 
 def check_decay(rule: Rule, decoupled: bool, weight_decay: float) -> None:

@@ -73,6 +73,7 @@ def through_a_file(state):
         (torch.optim.Adamax, slim.Adamax, {}),
         (torch.optim.RMSprop, slim.RMSprop, {"centered": True, "momentum": 0.5, "alpha": 0.8}),
         (Adafactor, slim.Adafactor, {"beta1": 0.8, "decay_rate": -0.5, "clip_threshold": 0.9}),
+        (Adafactor, slim.Adafactor, DECAY),
         (schedulefree.AdamWScheduleFree, slim.ScheduleFreeAdamW, {"warmup_steps": 9, "r": 1.5}),
     ],
     ids=lambda x: f"{x.__module__.split('.')[0]}.{x.__name__}" if isinstance(x, type) else "",
@@ -203,7 +204,6 @@ def test_a_zero_second_moment_beside_a_first_makes_no_leap():
         (torch.optim.Adam, slim.AdamW, {"weight_decay": 0.1}, "use Adam$"),
         (bnb.Adam8bit, slim.Adam, {"weight_decay": 0.1}, "use AdamW"),
         (bnb.LARS8bit, slim.LARS, {"lr": 0.1, "momentum": 0.9}, "lacks the trust ratio"),
-        (Adafactor, slim.Adafactor, DECAY, "weight_decay by its relative step size"),
     ],
 )
 def test_state_that_means_something_else_is_refused(theirs, ours, options, message):

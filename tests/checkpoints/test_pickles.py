@@ -33,6 +33,7 @@ PATHS = {
     "slimstep.optim.muon_adamw": "MuonAdamW",
     "slimstep.optim.optimizer": "Optimizer",
     "slimstep.optim.presets": " ".join(set(slim.__all__) - {"MuonAdamW", "Optimizer"}),
+    "slimstep.optimizer": "Optimizer",
     "slimstep.optimizers": " ".join(set(ss.__all__) & set(slim.__all__)),
 }
 LISTED = {(module, name) for module, names in PATHS.items() for name in names.split()}

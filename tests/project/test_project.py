@@ -10,7 +10,7 @@ import zipfile
 
 import slimstep
 import slimstep.backends
-import slimstep.optax
+import slimstep.jax
 import slimstep.optim
 
 FAMILY = "Adagrad Adam AdamW AdEMAMix LAMB LARS Lion Muon RMSprop SGD"
@@ -39,15 +39,17 @@ def test_the_public_names_are_promises():
         "NonFiniteError Rule SlimstepWarning Sparse State clip_by_norm clip_by_value global_norm "
         "is_finite scale_gradient"
     )
-    assert set(slimstep.optim.__all__) == OPTIMIZERS | {"MuonAdamW"}
-    assert set(slimstep.optax.__all__) == names(
-        f"{FAMILY.lower()} CompressedState from_rule moments"
+    assert set(slimstep.optim.__all__) == OPTIMIZERS | {"MuonAdamW", "AdamWScheduleFree"}
+    assert set(slimstep.jax.__all__) == names(
+        "CompressedMoments OptimizerState ScheduleFreeState adadelta adafactor adagrad adam adamax "
+        "adamaxw adamw ademamix amsgrad from_optax_state from_rule lamb lars lion muon nadam nadamw "
+        "radam rmsprop schedule_free_adamw schedule_free_eval_params sgd"
     )
     assert set(slimstep.backends.__all__) == names(
         "Backend Batch Buffer DeviceId Kernel Layout Memory Totals Unavailable cpu_launcher hookimpl "
         "Executor Operands TableLauncher TensorTable first_available"
     )
-    for module in (slimstep, slimstep.optim, slimstep.optax, slimstep.backends):
+    for module in (slimstep, slimstep.optim, slimstep.jax, slimstep.backends):
         assert all(hasattr(module, name) for name in module.__all__)
     shared = names(
         "default_state estimate_memory last_step load memory_savings_vs_fp32 memory_usage moments "
@@ -65,9 +67,9 @@ def test_the_public_names_are_promises():
 def test_the_manual_builds_with_every_link_and_every_public_name(python, root, tmp_path):
     python("-m", "sphinx", "-W", "--keep-going", "-q", "-c", root / "docs", root, "site")
     text = (tmp_path / "site" / "docs" / "api.html").read_text()
-    modules = (slimstep, slimstep.optim, slimstep.optax, slimstep.backends)
+    modules = (slimstep, slimstep.optim, slimstep.jax, slimstep.backends)
     public = [f"{module.__name__}.{name}" for module in modules for name in module.__all__]
-    public += ["slimstep.jax.adamw", "slimstep.integrations.transformers.configure"]
+    public += ["slimstep.integrations.transformers.configure"]
     assert [name for name in public if f'id="{name}"' not in text] == []
 
 
@@ -119,7 +121,7 @@ def import_graph(source):
 CORE_LAYERS = [
     "errors", "pickling",
     "elements", "arrays", "tree", "checks", "locks", "atomic_file", "kernels", "quantization",
-    "rules", "runtime", "options", "state", "gradients", "step", "constructors", "groups",
+    "rules", "runtime", "options", "state", "gradients", "step", "constructors", "standstill", "groups",
     "driver", "optimizer", "schedule_free",
 ]  # fmt: skip
 

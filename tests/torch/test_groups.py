@@ -40,6 +40,12 @@ def matrix():
         (slim.Muon, {"algorithm": "adamw"}, "algorithm="),
         (slim.Lion, {"amsgrad": True}, "amsgrad="),
         (slim.AdamW, {"correct_bias": False}, "correct_bias="),
+        (slim.AdamW, {"cautious_wd": True}, "cautious_wd="),
+        (slim.AdamW, {"weight_decouple": False}, "weight_decouple="),
+        (slim.AdamW, {"momentum": 0.9}, "'momentum', which is an option of sgd"),
+        (slim.AdamW, {"weight_decay_rate": 0.0}, "use 'weight_decay'"),
+        (slim.AdamW, {"weight_decy": 0.1}, "use 'weight_decay'"),
+        (slim.SGD, {"learning_rate": 0.1}, "use 'lr'"),
     ],
 )
 def test_a_bad_group_is_refused_by_name_and_changes_nothing(kind, entries, named):
@@ -51,13 +57,38 @@ def test_a_bad_group_is_refused_by_name_and_changes_nothing(kind, entries, named
     assert len(optimizer.param_groups) == 1 and group.keys() == {"params", *entries}
 
 
-def test_another_rules_option_is_refused_among_several_rules_and_otherwise_warned_of():
-    with pytest.raises(ValueError, match="'momentum'"):
-        slim.AdamW(
-            [{"params": [matrix()], "momentum": 0.9}, {"params": [matrix()], "rule": "muon"}]
-        )
-    with pytest.warns(ss.SlimstepWarning, match="'momentum'.*no effect"):
-        slim.AdamW([{"params": [matrix()], "momentum": 0.9}])
+def test_a_trainers_labels_and_options_that_are_off_pass():
+    labels = {"name": "decay", "lr_scale": 0.5, "wd_mult": 0, "is_expert": True, "initial_lr": 1}
+    labels |= {"warmup_steps": 5, "lr_decay": 0.9, "layer_id": 3, "weight_decay_scale": 2, 7: 1}
+    off = {"momentum": 0, "cautious_wd": False, "nesterov": False, "weight_decouple": True}
+    optimizer = slim.AdamW([{"params": [param := matrix()], **labels, **off}])
+    optimizer.step()
+    assert param.any() and labels.items() <= optimizer.param_groups[0].items()
+
+
+def test_a_group_of_another_rule_obeys_what_the_constructor_was_passed():
+    def group(*args, **options):
+        optimizer = slim.AdamW([{"params": [matrix()]}], *args, **options)
+        optimizer = pickle.loads(pickle.dumps(optimizer))
+        optimizer.add_param_group({"params": [matrix()], "rule": "lamb"})
+        return [optimizer.param_groups[1][name] for name in ("betas", "eps")]
+
+    assert group() == [(0.9, 0.999), 1e-6]
+    assert group(0.1, (0.5, 0.6)) == [(0.5, 0.6), 1e-6]
+    assert group(eps=1e-8) == [(0.9, 0.999), 1e-8]
+
+
+def test_so_does_one_for_plain_arrays():
+    inherits = ss.AdamW(betas=(0.5, 0.6), groups=[{"params": "0", "rule": "lion"}])
+    for optimizer in (inherits, ss.Lion(betas=(0.5, 0.6))):
+        optimizer.step([torch.zeros(2)], [torch.ones(2)])
+        assert optimizer.moments("0")["m"].tolist() == pytest.approx([0.4, 0.4])
+
+
+@pytest.mark.parametrize("rule", ["sgd", "ademamix"])
+def test_an_argument_that_no_group_can_obey_is_refused(rule):
+    with pytest.raises(ValueError, match="betas"):
+        slim.AdamW([{"params": [matrix()], "rule": rule}], betas=(0.5, 0.6))
 
 
 def test_a_rule_that_does_not_fit_a_shape_is_refused_when_the_optimizer_is_made():
@@ -68,7 +99,9 @@ def test_a_rule_that_does_not_fit_a_shape_is_refused_when_the_optimizer_is_made(
     assert slim.Muon(layer.parameters()).param_groups[0]["params"][1] is layer.bias
 
 
-@pytest.mark.parametrize("entry", [{"rule": "muon"}, {"use_muon": True}], ids=str)
+@pytest.mark.parametrize(
+    "entry", [{"rule": "muon"}, {"use_muon": True}, {"cautious_wd": True}], ids=str
+)
 def test_a_group_that_is_edited_to_ask_for_another_rule_is_refused(entry):
     optimizer = slim.AdamW([param := matrix()])
     optimizer.param_groups[0].update(entry)
@@ -94,7 +127,7 @@ HALVE = ss.Rule("halve", _halve, states={}, defaults={"lr": 1.0, "share": 0.5})
     ],
 )
 def test_a_group_has_the_rule_that_it_names_through_copies_and_checkpoints(kind, entry, expected):
-    shared = {"lr": 0.3, "weight_decay": 0.2}
+    shared = {"lr": 0.3} | ({} if entry.get("rule") is HALVE else {"weight_decay": 0.2})
     ours, theirs = kind([{"params": [matrix()], **entry}], **shared), expected([matrix()], **shared)
     ours.step(), theirs.step()
     ours = pickle.loads(pickle.dumps(ours))

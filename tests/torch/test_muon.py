@@ -142,6 +142,35 @@ def test_bare_parameters_are_refused_as_they_cannot_be_told_apart():
         slim.MuonAdamW(Model().parameters())
 
 
+@pytest.mark.parametrize(
+    ("passed", "expected"), [({}, (0.02, 0.0)), ({"lr": 1e-3, "weight_decay": 0.1}, (1e-3, 0.1))]
+)
+def test_a_copy_knows_which_arguments_were_passed(passed, expected):
+    first, second = ({"params": [torch.zeros(2, 2)], "use_muon": True} for _ in "ab")
+    optimizer = pickle.loads(pickle.dumps(slim.MuonAdamW([first], **passed)))
+    optimizer.add_param_group(second)
+    assert [(it["lr"], it["weight_decay"]) for it in optimizer.param_groups] == [expected] * 2
+
+
+@pytest.mark.parametrize("door", ["state_dict", "file"])
+def test_a_checkpoint_with_other_picks_resumes_with_them(door, tmp_path):
+    """A release may pick differently from the one that began the run."""
+    torch.manual_seed(0)
+    old = nn.Sequential(*(nn.Linear(4, 4) for _ in "abc"))
+    saved = slim.MuonAdamW(old, overrides={"2.weight": "muon"})
+    old(torch.ones(4)).sum().backward(), saved.step(), saved.save(tmp_path / "state")
+    resumed = slim.MuonAdamW(new := copy.deepcopy(old))
+    if door == "file":
+        resumed.load(tmp_path / "state")
+    else:
+        resumed.load_state_dict(copy.deepcopy(saved.state_dict()))
+    for net, optimizer in ((old, saved), (new, resumed)):
+        optimizer.zero_grad(), net(torch.ones(4)).sum().backward(), optimizer.step()
+    torch.testing.assert_close(new.state_dict(), old.state_dict(), rtol=0, atol=0)
+    with pytest.raises(ss.CheckpointError):
+        slim.MuonAdamW(new, overrides={"2.weight": "adamw"}).load_state_dict(saved.state_dict())
+
+
 @pytest.mark.parametrize("by_hand", [False, True])
 def test_it_is_torchs_two_optimizers(by_hand):
     """By hand, the groups and their defaults are those of the reference MuonWithAuxAdam."""

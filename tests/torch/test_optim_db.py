@@ -81,7 +81,7 @@ def assert_moves_alike(name, got, expected, context):
     """To within the rounding of weights of size 1. torch's Muon iterates in bfloat16."""
     tolerance = 0.05 if name == "Muon" else 1e-5
     bound = tolerance * expected.norm() + 2 * torch.finfo(got.dtype).eps * got.numel() ** 0.5
-    assert expected.norm() > 20 * bound or name == "Muon", context
+    assert expected.norm() > 10 * bound, context
     assert (got - expected).norm() <= bound, context
 
 

@@ -4,11 +4,11 @@ The mean of the row factors is a state of its own, "total": it is the same runni
 mean square of the whole matrix.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 from ..arrays import Array, Namespace, Scalar
 from ..checks import is_count
-from ..errors import CheckpointError
 from ..quantization.formats import State
 from .description import DECOUPLED_DECAY, LR, Description
 from .foreign import Entries, Foreign
@@ -19,11 +19,12 @@ from .rule import Moments, Rule, Term, ones
 _DEFAULTS: dict[str, Any] = {
     "lr": 1e-2, "beta2_decay": -0.8, "eps": (None, 1e-3), "d": 1.0, "weight_decay": 0.0,
     "momentum": 0.0, "scale_parameter": True, "relative_step": True, "warmup_init": False,
-    "min_dim_size_to_factor": 0,
+    "min_dim_size_to_factor": 0, "as_transformers": False,
 }  # fmt: skip
 #: The options that torch's Adafactor lacks. It acts as they do at their defaults.
 _NOT_IN_TORCH = (
     "momentum", "scale_parameter", "relative_step", "warmup_init", "min_dim_size_to_factor",
+    "as_transformers",
 )  # fmt: skip
 _TRANSFORMERS_NAMES = {"beta1": "momentum", "clip_threshold": "d", "decay_rate": "beta2_decay"}
 _FACTORS = {
@@ -43,7 +44,13 @@ def average(xp: Namespace, old: Array, new: Array, h: Hyper) -> Array:
     return (1 - weight) * old + weight * new
 
 
+def _as_transformers(h: Hyper) -> bool:
+    return getattr(h, "as_transformers", False)  # A user's rule may reuse the update without it.
+
+
 def _default_eps(xp: Namespace, param: Array, h: Hyper) -> float:
+    if _as_transformers(h):
+        return 1e-30
     return 2.0**-52 if param.dtype == getattr(xp, "float64", None) else 2.0**-23
 
 
@@ -68,22 +75,28 @@ def _weights(xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper)
     return param
 
 
+def _rms(xp: Namespace, name: str, h: Hyper) -> Scalar:
+    return h.norms[name] / xp.maximum(h.norms["ones"], 1.0)
+
+
 def _step_size(xp: Namespace, h: Hyper) -> Scalar:
-    rms = {name: norm / xp.maximum(h.norms["ones"], 1.0) for name, norm in h.norms.items()}
-    lr = xp.minimum(h.lr, 1 / xp.sqrt(h.step)) if h.relative_step else h.lr
+    lr = h.lr
+    if h.relative_step:
+        lr = xp.minimum(1 / xp.sqrt(h.step), 1e-2 if _as_transformers(h) else lr)
     lr = xp.minimum(lr, 1e-6 * h.step) if h.warmup_init else lr
-    lr = lr * xp.maximum(h.eps[1], rms["weights"]) if h.scale_parameter else lr
-    return lr / xp.maximum(1.0, rms["update"] / h.d)
+    return lr * xp.maximum(h.eps[1], _rms(xp, "weights", h)) if h.scale_parameter else lr
 
 
 def adafactor(
     xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper
 ) -> tuple[Array, Moments]:
     direction, new = _direction(xp, param, grad, state, h)
-    update = _step_size(xp, h) * direction
+    step_size = _step_size(xp, h)
+    update = step_size / xp.maximum(1.0, _rms(xp, "update", h) / h.d) * direction
     if "m" in state:
         update = new["m"] = h.momentum * state["m"] + (1 - h.momentum) * update
-    return param * (1 - h.lr * h.weight_decay) - update, new
+    decay = (step_size if _as_transformers(h) else h.lr) * h.weight_decay
+    return param * (1 - decay) - update, new
 
 
 def _states(h: Hyper) -> dict[str, State]:
@@ -117,14 +130,15 @@ def _check(h: Hyper) -> None:
 
 
 def _import_arguments(options: Entries) -> Entries:
-    """From the arguments of transformers' Adafactor, where None asks for the default."""
+    """From the arguments of transformers' Adafactor. A call that only it would take acts as it does."""
+    is_relative = options.get("relative_step", True)
     for theirs, ours in _TRANSFORMERS_NAMES.items():
         if (value := options.pop(theirs, None)) is not None:
             if options.get(ours, _DEFAULTS[ours]) not in (value, _DEFAULTS[ours]):
                 raise ValueError(f"{theirs} and {ours} disagree; pass one of them")
-            options[ours] = value
-    if options.get("lr", 0) is None and options.get("relative_step", True):
-        options["lr"] = _DEFAULTS["lr"]
+            options |= {ours: value} | ({} if is_relative else {"as_transformers": True})
+    if options.get("lr", 0) is None and is_relative:
+        options |= {"lr": _DEFAULTS["lr"], "as_transformers": True}
     return options
 
 
@@ -132,13 +146,11 @@ def _import_group(group: Entries) -> Entries:
     as_torch = {name: _DEFAULTS[name] for name in _NOT_IN_TORCH}
     if "decay_rate" not in group:
         return group | as_torch
-    if group.get("weight_decay") and (group.get("scale_parameter") or group.get("relative_step")):
-        raise CheckpointError(
-            "transformers' Adafactor multiplies weight_decay by its relative step size, and slimstep's "
-            "by lr; set the checkpoint's weight_decay to 0 to load it, and then choose a new one"
-        )
-    lr = {"lr": None} if group.get("relative_step") else {}
-    return as_torch | _import_arguments(group | lr)
+    return as_torch | _import_arguments(group) | {"as_transformers": True}
+
+
+def _ignores_lr(group: Mapping[str, Any]) -> bool:
+    return bool(group.get("as_transformers") and group["relative_step"])
 
 
 def _import_entries(state: Entries, group: Entries) -> Entries:
@@ -162,6 +174,8 @@ ADAFACTOR = Rule(
     foreign=Foreign(
         "Adafactor",
         {"m": "exp_avg", "v": "variance", "row": "row_var", "column": "col_var"},
+        argument_types=dict.fromkeys(["lr", *_TRANSFORMERS_NAMES], float | None),
+        ignores_lr=_ignores_lr,
         import_arguments=_import_arguments,
         import_group=_import_group,
         import_entries=_import_entries,
@@ -190,6 +204,9 @@ ADAFACTOR = Rule(
             "warmup_init": "Whether it is also at most 10⁻⁶ t.",
             "min_dim_size_to_factor": "A matrix with fewer rows or columns has a v for each "
             "element.",
+            "as_transformers": "Whether to act as transformers' Adafactor: a relative step ignores "
+            "lr, weight decay is multiplied by the relative and scaled step size, and None in eps "
+            "is 1e-30.",
         },
         types={"eps": tuple[float | None, float]},
         paper="Shazeer and Stern, 2018. Adafactor: Adaptive Learning Rates with Sublinear Memory "

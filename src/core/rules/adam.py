@@ -132,6 +132,7 @@ ADAM = Rule(
         "Adam",
         _TORCH_STATES,
         decoupled_decay=False,
+        decoupled_rule="adamw",
         corrects_bias=True,
         in_torch=True,
         bitsandbytes_group=_bitsandbytes_adam,

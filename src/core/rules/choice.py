@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from . import RULES, SCHEDULE_FREE_ADAMW
+from . import RULES
 from .hyperparameters import default_hyperparameters
 from .rule import Rule
 
@@ -25,15 +25,20 @@ def find_rule(choice: object, own: Collection[Rule]) -> Rule:
             f"{', '.join(known)}"
         )
     rule = known[choice.lower()]
-    if rule is SCHEDULE_FREE_ADAMW and rule not in own:
+    if rule.lead_state and rule not in own:
         raise ValueError(f"{rule.name} needs the train() and eval() of ScheduleFreeAdamW")
     return rule
 
 
-def group_defaults(rule: Rule, own_rule: Rule, values: Mapping[str, Any]) -> dict[str, Any]:
-    """The hyperparameters of a group that sets none, in an optimizer of `own_rule` with `values`."""
-    defaults = default_hyperparameters(rule)
-    shared = defaults if rule is own_rule else set(_SHARED) & set(default_hyperparameters(own_rule))
+def group_defaults(
+    rule: Rule, own_rule: Rule, values: Mapping[str, Any], passed: Collection[str] = ()
+) -> dict[str, Any]:
+    """The hyperparameters of a group that sets none, in an optimizer of `own_rule` with `values`.
+
+    A group of another rule takes those that all rules share, and those `passed` to the constructor.
+    """
+    defaults, own = default_hyperparameters(rule), default_hyperparameters(own_rule)
+    shared = own.keys() if rule is own_rule else own.keys() & {*_SHARED, *passed}
     return {name: values.get(name, it) if name in shared else it for name, it in defaults.items()}
 
 

@@ -29,9 +29,15 @@ class Foreign:
 
     #: Whether weight decay shrinks the weights directly. None refuses `decoupled_weight_decay`.
     decoupled_decay: bool | None = None
+    #: The built-in rule that `decoupled_weight_decay=True` selects in place of this one.
+    decoupled_rule: str | None = None
     #: Whether the moments are corrected for bias, which `correct_bias=False` would turn off.
     corrects_bias: bool = False
+    #: Whether a group computes its own learning rate, so that its `lr` has no effect.
+    ignores_lr: Callable[[Mapping[str, Any]], bool] | None = None
 
+    #: The types of the arguments that only it has, or that it takes more values for.
+    argument_types: Mapping[str, Any] = field(default_factory=dict)
     #: Rewrites a constructor's or a group's arguments in our terms.
     import_arguments: Callable[[Entries], Entries] | None = None
     #: Rewrites a checkpoint's group in our terms.

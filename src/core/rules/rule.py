@@ -59,7 +59,8 @@ class Rule:
     low-bit formats correct the long-run errors of slow averages, and of a running maximum ("vmax"
     for a state "v").
 
-    `least_bits`, `foreign` and `doc` serve the built-in rules, and may change in any release.
+    `lead_state`, `least_bits`, `foreign` and `doc` serve the built-in rules, and may change in any
+    release.
     """
 
     name: str
@@ -75,6 +76,8 @@ class Rule:
     as_matrices: Callable[[tuple[int, ...], Hyper], tuple[int, int] | None] | None = None
     factors: Mapping[str, tuple[Term, FactorUpdate]] = field(default_factory=dict)
     should_factor: Callable[[tuple[int, ...], Hyper], bool] | None = None
+    #: For a schedule-free rule: the state that leads from the weights to their average.
+    lead_state: str | None = None
     least_bits: LeastBits | None = None
     foreign: Foreign = Foreign()  # noqa: RUF009
     doc: Description | None = None

@@ -88,6 +88,7 @@ SCHEDULE_FREE_ADAMW = Rule(
     },
     check=_check,
     offset=offset,
+    lead_state="lead",
     foreign=Foreign(
         "ScheduleFreeAdamW",
         {"v": "exp_avg_sq", "lead": "z", "peak": "peak", "count": "count"},

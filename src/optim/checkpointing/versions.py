@@ -7,7 +7,7 @@ from ...core.rules import RULES
 from ..parameters import Group
 
 #: Hyperparameters that rules have gained since.
-_NEW_FLAGS = ("cautious", "ns_dtype", "stacked")
+_NEW_FLAGS = ("cautious", "ns_dtype", "stacked", "as_transformers")
 
 
 def _new_flags(group: Mapping[str, Any]) -> dict[str, Any]:

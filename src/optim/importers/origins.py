@@ -12,7 +12,7 @@ from ...core.checks import as_float, as_items
 from ...core.errors import CheckpointError
 from ...core.rules import RULES
 from ...core.rules.rule import Rule
-from ..group_rules import is_other_update
+from ..group_keys import is_other_update
 
 BITSANDBYTES_NESTED = "__bnb_optimizer_quant_state__"
 
