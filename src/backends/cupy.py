@@ -74,7 +74,9 @@ def _is_capturing(device: DeviceId) -> bool:
 def _pin(size: int, device: DeviceId) -> Any:
     from .gpu.cuda import driver
 
-    return None if _cupy().cuda.runtime.is_hip else driver.pinned_buffer(size, device.number)
+    if _cupy().cuda.runtime.is_hip:
+        return None
+    return driver.pinned_buffer(size, device.number, lambda: _is_capturing(device))
 
 
 @hookimpl

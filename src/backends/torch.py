@@ -235,7 +235,7 @@ def _pin(size: int, device: DeviceId) -> Any:
         return None
     from .gpu.cuda import driver
 
-    return driver.pinned_buffer(size, device.number)
+    return driver.pinned_buffer(size, device.number, lambda: _is_capturing(device))
 
 
 @hookimpl

@@ -1,6 +1,5 @@
-"""The cache of compiled CUDA kernels, the choice of architecture, and the call of the driver."""
+"""The cache of compiled CUDA kernels, and the choice of architecture."""
 
-import ctypes
 import errno
 import sys
 import threading
@@ -8,11 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from cuda.bindings import driver as driver_bindings
 from cuda.bindings import nvrtc as nvrtc_bindings
 
 from slimstep.backends import Unavailable
-from slimstep.backends.gpu.cuda import cache, driver, nvrtc
+from slimstep.backends.gpu.cuda import cache, nvrtc
 
 pytestmark = pytest.mark.slow
 
@@ -122,53 +120,3 @@ def test_a_card_gets_an_architecture_that_it_can_run(monkeypatch, capability, ex
 def test_a_card_older_than_nvrtc_is_a_reason_to_fall_back():
     with pytest.raises(Unavailable, match="and later, not sm_35"):
         nvrtc.compile_for_device(TEXT, 35)
-
-
-def test_pinned_memory_is_zeroed_and_freed_after_the_device_has_finished(monkeypatch):
-    result, calls, memory = driver_bindings.CUresult, [], (ctypes.c_ubyte * 9)(*range(1, 10))
-    for name in (
-        "cuInit", "cuDeviceGet", "cuDevicePrimaryCtxRetain", "cuCtxPushCurrent", "cuCtxPopCurrent",
-        "cuCtxSynchronize", "cuMemFreeHost",
-    ):  # fmt: skip
-        monkeypatch.setattr(
-            driver_bindings, name, lambda *_, name=name: (result.CUDA_SUCCESS, calls.append(name))
-        )
-    outcomes = {8: result.CUDA_SUCCESS, 2**50: result.CUDA_ERROR_OUT_OF_MEMORY}
-    monkeypatch.setattr(
-        driver_bindings,
-        "cuMemHostAlloc",
-        lambda size, _: (outcomes[size], ctypes.addressof(memory)),
-    )
-    with pytest.raises(MemoryError):
-        driver.pinned_buffer(2**50, 0)
-    buffer = driver.pinned_buffer(8, 0)
-    assert list(memory) == [0] * 8 + [9] and "cuMemFreeHost" not in calls
-    del buffer
-    assert calls[-3:] == ["cuCtxSynchronize", "cuMemFreeHost", "cuCtxPopCurrent"]
-
-
-def test_a_launch_passes_its_words_and_restores_the_context(monkeypatch):
-    success, contexts, launches = driver_bindings.CUresult.CUDA_SUCCESS, [], []
-
-    def record(function, groups, *rest):
-        *_, stream, arguments, _ = rest
-        words = ctypes.POINTER(ctypes.c_int64).from_address(arguments)
-        launches.append((groups, words[:2], int(stream), [*contexts]))
-        return (success,)
-
-    for name in [
-        "cuInit",
-        "cuDeviceGet",
-        "cuDevicePrimaryCtxRetain",
-        "cuModuleLoadData",
-        "cuModuleGetFunction",
-    ]:
-        monkeypatch.setattr(driver_bindings, name, lambda first, *_: (success, first))
-    monkeypatch.setattr(
-        driver_bindings, "cuCtxPushCurrent", lambda x: (success, contexts.append(x))
-    )
-    monkeypatch.setattr(driver_bindings, "cuCtxPopCurrent", contexts.pop)
-    monkeypatch.setattr(driver_bindings, "cuLaunchKernel", record)
-    words = (ctypes.c_int64 * 2)(2**40, 7)
-    driver.load(b"image", device=3, stream=lambda: 99)(5, ctypes.addressof(words))
-    assert (launches, contexts) == ([(5, [2**40, 7], 99, [3])], [])

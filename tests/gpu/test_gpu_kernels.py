@@ -9,6 +9,7 @@ import host_gpu
 import numpy as np
 import pytest
 import torch
+from conformance_runs import host_gpu_backend
 
 import slimstep as ss
 import slimstep.optim
@@ -126,7 +127,7 @@ def test_an_empty_log_leaves_pythons_shared_bytes_alone(monkeypatch):
 
 @pytest.mark.parametrize(
     ("state", "dtype", "most_instructions"),
-    [("int8", "float32", 75), ("int8", "bfloat16", 82), ("int4", "bfloat16", 110)],
+    [("int8", "float32", 75), ("int8", "bfloat16", 82), ("int4", "bfloat16", 113)],
 )
 def test_the_fast_loop_stays_within_its_budget(root, state, dtype, most_instructions):
     machine_code = SimpleNamespace(**runpy.run_path(root / "benchmarks" / "machine_code.py"))
@@ -202,3 +203,27 @@ def test_division_is_right_where_the_hardware_reciprocal_is_not(monkeypatch, div
     batch = Batch([256] * 3, {"a": quotients, "b": divisors}, [{}], [0] * 3, [0] * 3)
     backend.compile(kernel, DeviceId("cpu"))(batch)
     np.testing.assert_allclose(quotients, 2.0**-7, rtol=1e-3)  # A subnormal has few digits.
+
+
+@pytest.mark.parametrize("plugin", ["CUDA_NUMPY", "METAL"])
+def test_all_lanes_read_a_scalar_state_before_one_overwrites_it(install, rng, plugin):
+    """With float state, nothing else makes the lanes of NAdam's kernel meet."""
+    install(backend := host_gpu_backend(plugin))
+    grads, results = rng.standard_normal((3, 16, 255), "f"), []
+    for name in (backend.name, "portable"):
+        optimizer, params = ss.NAdam(backend=name), list(np.zeros((16, 255), "f"))
+        for grad in grads:
+            optimizer.step(params, list(grad))
+            assert optimizer.last_step.fused == (name != "portable")
+        results.append(params)
+    np.testing.assert_allclose(*results, atol=1e-7)
+
+
+def test_schedule_free_counts_exactly_whatever_the_learning_rate(install):
+    """Its count is multiplied by x / x at each step, which an approximate quotient makes drift."""
+    install(backend := host_gpu_backend("CUDA_NUMPY"))
+    for lr in np.geomspace(1e-5, 1, 24):
+        optimizer, param = ss.ScheduleFreeAdamW(lr=lr, backend=backend.name), np.zeros(256, "f")
+        for _ in range(8):
+            optimizer.step(param, np.ones(256, "f"))
+        assert optimizer.last_step.fused and np.all(optimizer.moments()["count"] == 8)

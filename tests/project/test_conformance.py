@@ -86,7 +86,9 @@ def test_gpu_source_under_sanitizers(python):
             *CONFORM, "--backend", backend, "-k", selection, plugins=[plugin], **sanitized
         )
     arguments = ("--backend=faulty", "-k", "adamw-fp32-float32")
-    python(*CONFORM, *arguments, plugins=["faulty"], FAULT="gpu_overrun", status=42, **sanitized)
+    assert "out of bounds" in python(
+        *CONFORM, *arguments, plugins=["faulty"], FAULT="gpu_overrun", status=1, **sanitized
+    )
 
 
 def test_a_missing_device_or_an_empty_run_fails(python):

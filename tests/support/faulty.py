@@ -89,7 +89,7 @@ def gpu_lanes_overlap():
 
 
 def gpu_overrun():
-    """Reads past the end, and discards what it read: only a sanitizer can tell."""
+    """Reads past the end, and discards what it read: only AddressSanitizer can tell."""
     return _gpu(
         "AWAY(j) < at.left ? Kind::widen(base[AWAY(j)]) : 0",
         "Kind::widen(*(volatile typename Kind::Stored*)(base + AWAY(j))),"

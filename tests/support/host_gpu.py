@@ -1,20 +1,25 @@
-"""Backends that run the generated CUDA and Metal source on the host, through the real launcher."""
+"""Backends that run the generated GPU kernels on the host, through the real launchers.
+
+CUDA's go through NVRTC and the driver to an interpreter of PTX. Metal's are built by g++.
+"""
 
 import ctypes
 import dataclasses
 import functools
-import hashlib
 import os
 import re
 import subprocess
-import tempfile
+import threading
 from pathlib import Path
 
 import numpy as np
+import ptx_driver
+from builds import built, compiler
 
 from slimstep.backends import Unavailable, hookimpl
 from slimstep.backends import numpy as numpy_backend
 from slimstep.backends import torch as torch_backend
+from slimstep.backends.gpu.cuda import driver
 from slimstep.backends.gpu.cuda.arguments import LARGE
 from slimstep.backends.gpu.cuda.executor import CudaRuntime, cuda_launcher
 from slimstep.backends.gpu.cuda.packing import CudaCalls
@@ -22,7 +27,6 @@ from slimstep.backends.gpu.metal.launcher import MetalRuntime, metal_launcher
 from slimstep.backends.gpu.templates import NAME, THREADS
 
 INCLUDE = Path(__file__).with_name("include")
-BUILDS = Path(__file__).parents[2] / "build" / "host_gpu"
 #: The kernel's source and the number of thread blocks, for each launch so far.
 LAUNCHES = []
 #: The direction of each copy between the host and the device that the launchers have made.
@@ -32,31 +36,21 @@ WAITS = []
 
 
 @functools.cache
-def toolchain():
-    """What a build depends on besides its source and flags."""
-    version = subprocess.check_output(["g++", "-v"], stderr=subprocess.STDOUT, text=True)
-    return version, [(path.name, path.read_text()) for path in sorted(INCLUDE.iterdir())]
-
-
-@functools.cache
-def build(text, dialect):
-    """The kernel's `launch` function, from a library that is compiled once and kept on disk."""
+def _build_metal(text):
+    """The kernel's `launch` function."""
     text = f"{text}\nLAUNCHER({NAME})\n"
     # A fortified longjmp refuses to change stacks.
     flags = ["-std=c++20", "-shared", "-fPIC", "-w", "-U_FORTIFY_SOURCE"]
-    flags += [f"-DTHREADS={THREADS}", *os.environ.get("HOST_GPU_FLAGS", "").split()]
-    flags += ["-include", "cuda_on_host.h"] * (dialect == "cuda")
-    library = BUILDS / f"{hashlib.sha256(repr((text, flags, toolchain())).encode()).hexdigest()}.so"
-    if not library.exists():
-        BUILDS.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=BUILDS) as folder:
-            built = Path(folder, "kernel.so")
-            command = ["g++", *flags, f"-I{INCLUDE}", "-xc++", "-", "-o", built]
-            done = subprocess.run(command, input=text, text=True, capture_output=True)
-            if done.returncode:
-                raise Unavailable(f"g++ could not compile it: {done.stderr[:2000]}")
-            built.replace(library)  # Atomic, so another process never loads half a file.
-    return ctypes.CDLL(library).launch
+    flags += os.environ.get("HOST_GPU_FLAGS", "").split()
+
+    def build(path):
+        command = ["g++", *flags, f"-I{INCLUDE}", "-xc++", "-", "-o", path]
+        done = subprocess.run(command, input=text, text=True, capture_output=True)
+        if done.returncode:
+            raise Unavailable(f"g++ could not compile it: {done.stderr[:2000]}")
+
+    headers = [path.read_text() for path in sorted(INCLUDE.iterdir())]
+    return ctypes.CDLL(built((text, flags, compiler(), headers), build)).launch
 
 
 class Graph:
@@ -68,33 +62,44 @@ class Graph:
         self.work = []
 
     def __enter__(self):
-        Graph.capturing = self
+        self._capture = ptx_driver.capturing()
+        self._capture.__enter__()
+        Graph.capturing, self.thread = self, threading.current_thread()
         return self
 
-    def __exit__(self, *_):
+    def __exit__(self, *error):
         Graph.capturing = None
+        self._capture.__exit__(*error)
 
     def replay(self):
         for call in self.work:
             call()
 
 
-def _cuda(base, edit, capacity):
+def is_capturing():
+    """As CUDA does, it answers for the calling thread."""
+    return Graph.capturing is not None and Graph.capturing.thread is threading.current_thread()
+
+
+def pin(size):
+    ptx_driver.library()
+    return driver.pinned_buffer(size, 0, is_capturing)
+
+
+def _cuda(base, edit, capacity, architecture):
     cpu = base.devices()[0]
 
     def compile(text):
-        function = build(edit(text), "cuda")
-        count = int(re.search(r"CAPACITY = (\d+)", text)[1])
+        launch = ptx_driver.load(ptx_driver.ptx(edit(text), architecture))
+        size = 8 * int(re.search(r"CAPACITY = (\d+)", text)[1])
 
         def start(groups, address):
             LAUNCHES.append((text, groups))
-            words = (ctypes.c_longlong * count).from_buffer_copy(
-                ctypes.string_at(address, 8 * count)
-            )
             if Graph.capturing:
-                Graph.capturing.work.append(functools.partial(function, groups * THREADS, words))
+                words = ctypes.create_string_buffer(ctypes.string_at(address, size))
+                Graph.capturing.work.append(lambda: launch(groups, ctypes.addressof(words)))
             else:
-                function(groups * THREADS, words)
+                launch(groups, address)
 
         return start
 
@@ -113,7 +118,7 @@ def _cuda(base, edit, capacity):
             upload=upload,
             download=download,
             zeros=lambda count: base.from_host(np.zeros(count), cpu),
-            pinned=lambda count: np.zeros(count, np.int64),
+            pinned=lambda count: np.frombuffer(pin(8 * count), np.int64),
             capacity=capacity,
         )
     )
@@ -126,7 +131,7 @@ def _cuda(base, edit, capacity):
     return {
         "compile": lambda kernel, device: cuda_launcher(kernel, runtime),
         "watch": lambda device: watch,
-        "pin": lambda size, device: (ctypes.c_ubyte * size)(),
+        "pin": lambda size, device: pin(size),
         "synchronize": WAITS.append,
         "is_capturing": lambda device: Graph.capturing is not None,
     }
@@ -136,7 +141,7 @@ def _metal(base, edit):
     address, cpu = base.memory.address, base.devices()[0]
 
     def compile(text):
-        function = build(edit(text), "metal")
+        function = _build_metal(edit(text))
 
         def start(groups, arguments):
             LAUNCHES.append((text, groups))
@@ -164,9 +169,9 @@ def _metal(base, edit):
     }
 
 
-def backend(name, dialect, base, edit=lambda text: text, capacity=LARGE):
+def backend(name, dialect, base, edit=lambda text: text, capacity=LARGE, architecture="compute_90"):
     """`base` with its kernels replaced. `edit` may plant a fault in their source."""
-    fields = _cuda(base, edit, capacity) if dialect == "cuda" else _metal(base, edit)
+    fields = _cuda(base, edit, capacity, architecture) if dialect == "cuda" else _metal(base, edit)
     return dataclasses.replace(
         base, name=name, priority=-1, compile_factored=fields["compile"], **fields
     )

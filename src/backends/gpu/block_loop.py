@@ -17,12 +17,27 @@ def pointer_types(kernel: Kernel) -> dict[str, str]:
     }
 
 
+def _scalar_state_operations(program: Program) -> set[Node]:
+    """The float32 divisions and roots that update scalar states, which must be rounded correctly.
+
+    A scalar state may be a count or a product over all steps, so an approximation's bias adds up.
+    """
+    return {
+        node
+        for stored in program.stores.values()
+        if all(it.level != Level.LANE for it in needed_for([stored]))
+        for node in needed_for([stored])
+        if node.op in ("div", "sqrt") and node.dtype == "float32"
+    }
+
+
 class _LoopBody:
     """The statements for one block. Each reduction over the block starts a new stage."""
 
     def __init__(self, kernel: Kernel, program: Program, assumptions: Assumptions) -> None:
         self._buffers, self._program = kernel.buffers, program
         self._fast_quotients = assumptions.fast_quotients
+        self._exact = _scalar_state_operations(program)
         self._stages = stages = program.stages()
         #: The nodes whose values a lane keeps in an array, for a later stage.
         self._reduced = {
@@ -50,15 +65,18 @@ class _LoopBody:
             if stage >= checked:
                 lines += pending
                 pending = []
-        # One lane stores a block's entry, which all read. By the last stage, they have met since.
-        return lines + [
+        block_stores = [
             f"if (lane == 0) b_{name}[block] = {variable(node)};"
             for name, node in self._program.stores.items()
             if self._buffers[name].per == "block"
         ]
+        # The barrier makes sure that every lane has read a block's entry before lane 0 writes it.
+        return lines + ["sync_lanes();", *block_stores] * bool(block_stores)
 
     def _definition(self, node: Node) -> str:
-        return definition(node, node in self._fast_quotients)
+        if node in self._exact:
+            return definition(node, "exact_")
+        return definition(node, "fast_" * (node in self._fast_quotients))
 
     def _stage(self, stage: int) -> tuple[list[str], list[str]]:
         """A stage's computation, and the statements that then store its results and add to totals.

@@ -81,6 +81,9 @@ def access(verb: str, name: str, buffer: Buffer, values: str) -> str:
     return f"{verb}<PER_LANE, {element_kind(buffer)}>(b_{name}, at, {values});"
 
 
-def definition(node: Node, fast_quotient: bool = False) -> str:
-    """The statement that computes a node. `fast_quotient` is for a division by one reciprocal."""
-    return f"const {TYPES[node.dtype]} {variable(node)} = {'fast_' * fast_quotient}{_expression(node)};"
+def definition(node: Node, prefix: str = "") -> str:
+    """The statement that computes a node.
+
+    A `prefix` of "fast_" or "exact_" chooses that form of the prelude's division or root.
+    """
+    return f"const {TYPES[node.dtype]} {variable(node)} = {prefix}{_expression(node)};"

@@ -83,7 +83,8 @@ class PerBlock(Exact):
 
     @property
     def parts(self) -> Mapping[str, Buffer]:
-        return {"": Buffer(self.dtype, "block")}
+        # Such values are counts and products of factors, for which 1 is always plausible.
+        return {"": Buffer(self.dtype, "block", examples=(1,))}
 
 
 @dataclass(frozen=True)

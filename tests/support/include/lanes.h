@@ -1,5 +1,5 @@
-// Plays a GPU on the host: each lane of a warp is a coroutine, and they meet at each shuffle, vote
-// or reduction.
+// Plays a Metal GPU on the host: each lane of a warp is a coroutine, and they meet at each
+// shuffle, vote or barrier.
 #include <setjmp.h>
 #include <stdlib.h>
 #include <string.h>
@@ -41,13 +41,11 @@ template <class T> T shuffle_xor(T x, int mask) {
   return x;
 }
 
-static int reduce_max(int x) {
+static bool all(bool x) {
   const long long* values = meet<long long>(x);
-  for (int n = 0; n < 32; ++n) x = values[n] > x ? values[n] : x;
+  for (int n = 0; n < 32; ++n) x &= values[n];
   return x;
 }
-static int reduce_min(int x) { return ~reduce_max(~x); }
-static bool all(bool x) { return reduce_min(x); }
 
 template <class To, class From> To reinterpret(From x) {
   static_assert(sizeof(To) == sizeof(From));
@@ -57,11 +55,8 @@ template <class To, class From> To reinterpret(From x) {
 }
 
 // Arguments come as 64-bit words. Metal's two `unsigned` ones are the thread's and the lane's index.
-// CUDA's one argument is a struct of all the words.
 template <class T> struct Argument {
-  static T at(int index, int) {
-    if constexpr (__is_class(T)) return *(const T*)words; else return (T)words[index];
-  }
+  static T at(int index, int) { return (T)words[index]; }
 };
 template <> struct Argument<const long&> {
   static const long& at(int index, int) { return *(const long*)&words[index]; }
@@ -84,7 +79,7 @@ static void serve_warps() {
 }
 
 static void run(void (*lane)(), int threads, long long* arguments) {
-  static char stacks[32][1 << 18];  // A lane copies up to 32 KiB of arguments.
+  static char stacks[32][1 << 18];
   for (int n = 0; n < 32 && !kernel_call; ++n) {
     ucontext_t& context = coroutines[n].context;
     getcontext(&context);

@@ -3,6 +3,8 @@
 import contextlib
 import ctypes
 import os
+import queue
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,6 +12,9 @@ from typing import Any
 from ....core.errors import Unavailable
 from ..templates import NAME, THREADS
 from .arguments import LARGE, SMALL
+
+#: The context and the address of each pinned buffer that is no longer used, and not yet freed.
+_dropped: queue.SimpleQueue[tuple[Any, int]] = queue.SimpleQueue()
 
 
 def check_status(result: tuple[Any, ...]) -> Any:
@@ -56,11 +61,13 @@ def load(image: bytes, device: int, stream: Callable[[], int]) -> Callable[[int,
 
     def launch(groups: int, address: int) -> None:
         pointer = ctypes.c_void_p(address)
-        queue, arguments = driver.CUstream(stream()), ctypes.addressof(pointer)
+        handle, arguments = driver.CUstream(stream()), ctypes.addressof(pointer)
         check_status(driver.cuCtxPushCurrent(context))
         try:
             check_status(
-                driver.cuLaunchKernel(function, groups, 1, 1, THREADS, 1, 1, 0, queue, arguments, 0)
+                driver.cuLaunchKernel(
+                    function, groups, 1, 1, THREADS, 1, 1, 0, handle, arguments, 0
+                )
             )
         finally:
             driver.cuCtxPopCurrent()
@@ -76,16 +83,18 @@ def argument_capacity(compiler: tuple[int, int], capability: int) -> int:
     return LARGE if recent and capability >= 70 else SMALL
 
 
-def pinned_buffer(size: int, device: int) -> Any:
+def pinned_buffer(size: int, device: int, is_capturing: Callable[[], bool]) -> Any:
     """Zeros in pinned memory of exactly this size, or None without NVIDIA's bindings.
 
     Under unified addressing, which every 64-bit platform has, kernels reach it at its host address.
+    `is_capturing` says whether the calling thread's stream is being captured in a graph.
     """
     try:
         from cuda.bindings import driver
     except ImportError:
         return None
 
+    _free_dropped_buffers(is_capturing)
     with _current(context := _primary_context(device)):
         flags = driver.CU_MEMHOSTALLOC_PORTABLE | driver.CU_MEMHOSTALLOC_DEVICEMAP
         result = driver.cuMemHostAlloc(size, flags)
@@ -94,12 +103,25 @@ def pinned_buffer(size: int, device: int) -> Any:
     address, process = int(check_status(result)), os.getpid()
     ctypes.memset(address, 0, size)
 
-    def free() -> None:
+    def drop() -> None:
         if os.getpid() == process:  # A forked child has no CUDA.
+            _dropped.put((context, address))
+            # The collector can run on any thread, which would not see the main thread's capture.
+            if threading.current_thread() is threading.main_thread():
+                _free_dropped_buffers(is_capturing)
+
+    buffer = (ctypes.c_ubyte * size).from_address(address)
+    weakref.finalize(buffer, drop).atexit = False
+    return buffer
+
+
+def _free_dropped_buffers(is_capturing: Callable[[], bool]) -> None:
+    """Free them, unless a graph is being captured: the wait for the device would invalidate it."""
+    from cuda.bindings import driver
+
+    with contextlib.suppress(queue.Empty):
+        while not is_capturing():
+            context, address = _dropped.get_nowait()
             with _current(context):
                 driver.cuCtxSynchronize()  # A queued kernel may still use it.
                 driver.cuMemFreeHost(address)
-
-    buffer = (ctypes.c_ubyte * size).from_address(address)
-    weakref.finalize(buffer, free).atexit = False
-    return buffer

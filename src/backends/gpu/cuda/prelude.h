@@ -21,6 +21,8 @@ FUNCTION double as_double(i64 bits) { return __longlong_as_double(bits); }
 template <class T> FUNCTION T exchange(T x, int lanes) { return __shfl_xor_sync(~0u, x, lanes); }
 template <class T> FUNCTION T from_first_lane(T x) { return __shfl_sync(~0u, x, 0); }
 FUNCTION bool all_lanes(bool x) { return __all_sync(~0u, x); }
+// Unlike a shuffle or a vote, it also orders the lanes' loads and stores.
+FUNCTION void sync_lanes() { __syncwarp(); }
 FUNCTION bool is_finite(double x) { return fabs(x) < as_double(0x7ff0000000000000); }
 
 #if __CUDA_ARCH__ >= 800
@@ -29,14 +31,16 @@ FUNCTION int warp_max(int x) { return __reduce_max_sync(~0u, x); }
 FUNCTION int warp_min(int x) { return __reduce_min_sync(~0u, x); }
 #endif
 
-#ifdef __CUDACC__
 // The compiler cannot tell where an address from a table points, and would use generic loads.
 template <class T> FUNCTION T* as_global(T* pointer) {
   asm("" : "+l"(pointer));  // Or the loops would work the address out afresh for each block.
   __builtin_assume(__isGlobal(pointer));
   return pointer;
 }
-// Within two units in the last place. The exact forms call subroutines, which cost registers.
+// Correctly rounded. They call subroutines, which cost registers.
+FUNCTION float exact_root(float x) { return __fsqrt_rn(x); }
+FUNCTION float exact_quotient(float a, float b) { return __fdiv_rn(a, b); }
+// Within two units in the last place.
 FUNCTION float root(float x) {
   asm("sqrt.approx.f32 %0, %0;" : "+f"(x));
   return x;
@@ -60,4 +64,3 @@ FUNCTION unsigned short to_half(float x) {
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
   return bits;
 }
-#endif

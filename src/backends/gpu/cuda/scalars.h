@@ -13,7 +13,7 @@ extern "C" __global__ void $name(const __grid_constant__ Arguments arguments) {
   const int lane = threadIdx.x;
   const i64* inputs = arguments.words + 2;
 $scalar_program
-  all_lanes(true);  // A result may take the place of an input, so all must have been read.
+  sync_lanes();  // A result may take the place of an input, so all must have been read.
   if (lane != 0) return;
   double* const results = (double*)arguments.words[0];
 $stores
