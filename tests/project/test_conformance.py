@@ -65,6 +65,7 @@ def test_a_planted_fault_is_caught(python, tmp_path, fault, caught_by):
 
 
 def test_gpu_source_under_sanitizers(python):
+    """AddressSanitizer also hides NVRTC's folder from `dlopen`, as Windows does."""
     runtime = [
         subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")

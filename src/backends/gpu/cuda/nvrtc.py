@@ -1,7 +1,10 @@
 """Compile CUDA with NVRTC, through NVIDIA's Python bindings. It needs no toolkit, driver or GPU."""
 
+import ctypes
+import functools
 import re
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ....core.errors import Unavailable
@@ -12,20 +15,28 @@ from .driver import check_status
 class Binary(NamedTuple):
     #: A cubin, or PTX for an architecture such as "compute_90".
     image: bytes
-    #: The assembler's report of registers and spills. It is empty if the driver's cache had the code.
+    #: The assembler's report of registers and spills.
     log: str
 
 
+@functools.cache
 def _bindings() -> Any:
     try:
         from cuda.bindings import nvrtc
+        from cuda.pathfinder import load_nvidia_dynamic_lib
 
-        check_status(nvrtc.nvrtcVersion())  # The first call loads the library.
+        library = load_nvidia_dynamic_lib("nvrtc").abs_path
+        _, major, minor = nvrtc.nvrtcVersion()
     except (ImportError, RuntimeError, OSError) as error:
         raise Unavailable(
             "NVRTC did not load; install slimstep[cuda] for torch, or slimstep[cupy-cuda12] or "
             f"slimstep[cupy-cuda13] for CuPy ({error})"
         ) from error
+    # NVRTC opens its builtins by name, which fails if their folder is not on the search path, as
+    # torch's is not on Windows. A library that is loaded already needs no search.
+    for name in (f"nvrtc-builtins64_{major}{minor}.dll", f"libnvrtc-builtins.so.{major}.{minor}"):
+        if (builtins := Path(library).with_name(name)).exists():
+            ctypes.CDLL(str(builtins))
     return nvrtc
 
 
@@ -35,7 +46,9 @@ def version() -> tuple[int, int]:
 
 
 def _options(architecture: str) -> list[bytes]:
-    return [f"--gpu-architecture={architecture}".encode(), b"--ptxas-options=-v"]
+    options = [f"--gpu-architecture={architecture}".encode(), b"--ptxas-options=-v"]
+    # Code from NVRTC's own cache, which it has from 12.9 on, comes without the report of spills.
+    return options + [b"--no-cache"] * (version() >= (12, 9))
 
 
 def choose_architecture(capability: int, supported: Collection[int]) -> str:
