@@ -35,6 +35,7 @@ from .capture import refuse_frozen_schedules
 from .checkpointing import files, persistence, state_dicts, to_torch
 from .checkpointing.groups import metadata
 from .distributed import sharding, slices
+from .gradients import DroppedSteps, unwrap_gradients
 from .group_rules import (
     KEEPS_RULE,
     GroupRules,
@@ -105,7 +106,7 @@ class Optimizer(torch.optim.Optimizer, Driver):
 
     def _start(self, step_count: int) -> None:
         slices.find_fsdp1()
-        self._has_stepped = False
+        self._has_stepped, self._dropped_steps = False, DroppedSteps()
         super()._start(step_count)
         self._gate = StepGate(self._engine.lock)
         self._backward_hooks: BackwardHooks | AccumulationHooks | None = None
@@ -173,6 +174,7 @@ class Optimizer(torch.optim.Optimizer, Driver):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        self._dropped_steps.note_step()
         if self.capturable:
             refuse_frozen_schedules(self.param_groups, self.backend)
         with self._engine.lock:
@@ -182,6 +184,11 @@ class Optimizer(torch.optim.Optimizer, Driver):
                 self._step_all()
             self._standstill.count((self._rules.of(it), it) for it in self.param_groups)
         return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear the gradients, as torch's optimizers do."""
+        self._dropped_steps.note_zero_grad(self.param_groups)
+        super().zero_grad(set_to_none)
 
     def _step_all(self, sums: list[Any] | None = None, divisor: float | None = None) -> None:
         groups = self.param_groups
@@ -218,6 +225,7 @@ class Optimizer(torch.optim.Optimizer, Driver):
                 )
         grads, parts, shards = sums or list(map(_GRAD, params)), list(params), None
         if not meta_tensors.are_plain(params):
+            meta_tensors.refuse_untrainable(names, params, grads)
             shards = list(map(sharding.shard_of, params)) if sharding.any_dtensor(params) else None
             parts = list(map(sharding.to_local, params))
             grads = list(sums or map(sharding.shard_like, grads, params))
@@ -229,7 +237,7 @@ class Optimizer(torch.optim.Optimizer, Driver):
         inputs = StepInputs(
             names=names,
             params=parts,
-            grads=grads,
+            grads=grads if sums else unwrap_gradients(names, grads),
             states=states,
             groups=groups,
             shards=shards,

@@ -57,6 +57,21 @@ def test_a_loss_scale_has_time_to_come_down():
     assert streaks(plain(ss.LossScaler()), [torch.inf] * 41) == [20, 40]
 
 
+@pytest.mark.parametrize("store", [None])
+def test_torchs_scaler_never_calls_step_and_that_is_reported(store):
+    param, scaler = torch.zeros(3, requires_grad=True), torch.amp.GradScaler("cpu")
+    optimizer = so.SGD([("w", param)])
+    if store:
+        optimizer.accumulate_in_backward(store)
+    with pytest.warns(ss.SlimstepWarning, match="no step.*'w' is not finite") as caught:
+        for _ in range(40):
+            scaler.scale((param * torch.nan).sum()).backward()
+            scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+    assert [re.search(r"\d+", str(it.message))[0] for it in caught] == ["20", "40"]
+    for _ in range(41):  # As for a network that another optimizer's loss passes through.
+        param.sum().backward(), optimizer.zero_grad()
+
+
 def test_a_finite_step_ends_a_streak_and_the_next_is_reported_too():
     values = [*[torch.nan] * 7, 1.0, *[torch.nan] * 9, 1.0, *[torch.nan] * 9]
     assert streaks(plain(nonfinite="skip"), values) == [8, 8]

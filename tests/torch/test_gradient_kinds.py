@@ -62,7 +62,7 @@ def gradients(make):
 
 
 @pytest.mark.parametrize("options", [{}, {"max_grad_norm": 1.0}], ids=str)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, *WRAPPERS])
 def test_in_a_torch_optimizer(kind, options):
     results = []
     for grads in gradients((KINDS | WRAPPERS)[kind]):
@@ -106,3 +106,35 @@ def test_a_view_of_freed_storage_is_an_error_that_names_it(freed):
     {"parameter": weights, "gradient": grads}[freed].untyped_storage().resize_(0)
     with pytest.raises(ValueError, match=f"{freed} .*'w'.*storage freed"):
         optimizer.step(*views)
+
+
+@pytest.mark.parametrize("has_real", [True, False], ids=["beside real ones", "alone"])
+def test_trainable_meta_tensors_are_an_error_that_names_them(has_real):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2, device="meta"))
+    optimizer = so.AdamW((model if has_real else model[1:]).named_parameters())
+    before = model[0].weight.clone()
+    model[0].weight.sum().backward()
+    with pytest.raises(ValueError, match=r"2 trainable .* meta .*'1.weight', '1.bias'"):
+        optimizer.step()
+    assert torch.equal(model[0].weight, before)
+    model[1].requires_grad_(False)
+    optimizer.step()
+    assert torch.equal(model[0].weight, before) != has_real
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.ones(3, dtype=torch.complex64),
+        lambda: torch.ones(3, dtype=torch.float8_e4m3fn),
+        lambda: torch.ones(3).to_sparse(),
+        lambda: torch.ones(1).expand(3),
+        lambda: TwoTensor(torch.ones(3), torch.ones(3)),
+    ],
+    ids=["complex", "float8", "sparse", "expanded", "wrapper subclass"],
+)
+def test_a_parameter_that_cannot_be_stepped_is_named(make):
+    param = make().requires_grad_()
+    param.grad = make().clone()
+    with pytest.raises((TypeError, ValueError), match="parameter 'odd'"):
+        so.AdamW([("odd", param)]).step()
