@@ -37,7 +37,7 @@ class CompressedState(NamedTuple):
 
 
 def _states_within(node: Any) -> Iterator[Mapping[str, Any]]:
-    if isinstance(node, dict) and node.keys() in ({"step", "stored"}, {"step"}):
+    if isinstance(node, dict) and node.keys() == {"step", "stored"}:
         yield node
     elif isinstance(node, dict):
         for child in node.values():
@@ -61,7 +61,7 @@ class FlatState:
         self._entries = {
             _without_box(name): entry
             for it in states
-            for name, entry in it.get("stored", {}).items()
+            for name, entry in it["stored"].items()
         }
         self._read: set[tuple[str, str]] = set()
 
