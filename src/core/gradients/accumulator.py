@@ -1,9 +1,10 @@
 """Weighted sums of gradients."""
 
+import collections
 import functools
 import os
-from collections.abc import Mapping
-from typing import Any, Literal
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, Literal, TypeVar, cast
 
 from .. import tree
 from ..arrays import Array, Scalar, dtype_name, size_of
@@ -13,12 +14,17 @@ from ..kernels.norms import compute_dtype
 from ..kernels.ops import Ops
 from ..options import DEFAULT_OPTIONS
 from ..quantization.rounding import noise_key
-from ..runtime.device import Device, guard_all
+from ..runtime.device import Device, chosen_backend, device_of, guard_all
+from ..runtime.memory import identity
 from ..runtime.sparse import dense
 from ..tree import Tree
 from .norm import group_tensors
-from .store import GradientFormat, GradientStore, SumLayout
-from .transforms import locate_gradients, scale_gradient
+from .store import GradientFormat, GradientStore, GradientSum, SumLayout
+from .transforms import array_key, locate_gradients, scale_gradient
+
+#: The names under which a micro-batch has one array. There are several for a tied weight.
+_Names = tuple[str, ...]
+_Key = TypeVar("_Key")
 
 
 @functools.cache
@@ -38,7 +44,7 @@ def accumulate_kernel(dtype: str) -> Kernel:
 
 
 def accumulate(
-    totals: dict[str, Array], grads: Mapping[str, tuple[Device, Array]], weight: float
+    totals: dict[_Key, Array], grads: Mapping[_Key, tuple[Device, Array]], weight: float
 ) -> None:
     """Add weight times each gradient to the total of its name, in float32 or wider."""
     with guard_all(device for device, _ in grads.values()):
@@ -46,10 +52,11 @@ def accumulate(
         for name, (device, grad) in grads.items():
             if name not in totals:
                 totals[name] = device.zeros(tuple(grad.shape), compute_dtype(dtype_name(grad)))
-        for group in group_tensors(grads, written=False):
-            column = [totals[name] for name in group.names]
+        keys = {repr(key): key for key in grads}
+        for group in group_tensors(dict(zip(keys, grads.values())), written=False):
+            column = [totals[keys[name]] for name in group.names]
             group.run(accumulate_kernel(group.dtype), {"weight": weight}, total=column)
-            totals.update(zip(group.names, column))
+            totals.update(zip(map(keys.__getitem__, group.names), column))
 
 
 def check_addable(name: str, grad: Array, earlier: Array) -> None:
@@ -64,12 +71,30 @@ def check_addable(name: str, grad: Array, earlier: Array) -> None:
         )
 
 
+def _by_array(arrays: Mapping[str, tuple[Device, Array]]) -> dict[_Names, tuple[Device, Array]]:
+    """Return each distinct array once, under all of its names."""
+    names: dict[Hashable, list[str]] = {}
+    for name, located in arrays.items():
+        names.setdefault(array_key(*located), []).append(name)
+    return {tuple(sorted(it)): arrays[it[0]] for it in names.values()}
+
+
+def _add_up(sums: Sequence[Any]) -> Array:
+    """Return the only one of these arrays or `GradientSum`s, or else their total. None for none."""
+    if len(sums) < 2:
+        return sums[0] if sums else None
+    first, *rest = (it.decode() if isinstance(it, GradientSum) else it for it in sums)
+    with device_of(first).guard():
+        return sum(rest, first)
+
+
 class GradientAccumulator:
     """The weighted mean of micro-batches' gradients.
 
     Weight each by the number of examples or tokens that its loss is the mean of, and the result
     is the gradient of the whole batch. A None gradient counts as zero. Pass the accumulator to an
-    optimizer's `step` in place of the gradients, or take them out with `pop`.
+    optimizer's `step` in place of the gradients, or take them out with `pop`. An array under
+    several names is summed once, and comes out as one array under those names.
 
     Args:
         format: How the sums are stored: "fp32", "bf16" or "int8". Tensors of under 4,096 elements
@@ -96,13 +121,13 @@ class GradientAccumulator:
         backend: str | None = None,
     ) -> None:
         self._backend, self._store = backend, GradientStore(format, offload, offload_dir)
-        #: The times that it has been emptied, which choose the rounding noise.
+        #: How often it has been emptied, which seeds the rounding noise.
         self._rounds = 0
         self._reset()
 
     def _reset(self) -> None:
         #: Plain float32 sums are ordinary arrays, which one launch serves. Others are in the store.
-        self._totals: dict[str, Array] = {}
+        self._totals: dict[_Names, Array] = {}
         self._store.clear()
         self._names: Tree = None
         #: The number of `add` calls, and the sum of their weights, since the last `pop`.
@@ -120,13 +145,14 @@ class GradientAccumulator:
         names, arrays = tree.flatten(grads).keys(), locate_gradients(grads, self._backend)
         if self.count and (unmatched := names ^ tree.flatten(self._names).keys()):
             raise ValueError(f"gradient {min(unmatched)!r} is in only some of the micro-batches")
-        for name in arrays.keys() & self._totals.keys():
-            device, grad = arrays[name]
-            check_addable(name, grad, self._totals[name])
-            if not device.holds(self._totals[name]):
+        earlier = {name: total for names, total in self._all_sums().items() for name in names}
+        for name in arrays.keys() & earlier.keys():
+            (device, grad), total = arrays[name], earlier[name]
+            check_addable(name, grad, total)
+            if not (device is total.device if isinstance(total, GradientSum) else device.holds(total)):
                 raise ValueError(f"gradient {name!r} is on {device}, and was elsewhere before")
         if weight:  # An empty micro-batch's mean loss, and so its gradient, is often NaN.
-            self._accumulate(arrays, weight)
+            self._accumulate(_by_array(arrays), weight)
         self._names = tree.rebuild(grads, iter(names))
         self.count += 1
         self.weight += weight
@@ -135,44 +161,68 @@ class GradientAccumulator:
         is_small = size_of(array) < DEFAULT_OPTIONS["min_size"]
         return self._store.layout(tuple(array.shape), dtype_name(array), is_small)
 
-    def _accumulate(self, arrays: Mapping[str, tuple[Device, Array]], weight: float) -> None:
+    def _accumulate(self, arrays: Mapping[_Names, tuple[Device, Array]], weight: float) -> None:
         store = self._store
         if store.format == "fp32" and store.offload is None:
             accumulate(self._totals, arrays, weight)
             return
-        store.allocate((name, name, on, self._layout(x)) for name, (on, x) in arrays.items())
-        for name, (_, grad) in arrays.items():
-            store.sums[name].add(grad, weight, noise_key(0, f"{name}/gradient"), self._rounds)
+        store.allocate((names, names[0], on, self._layout(x)) for names, (on, x) in arrays.items())
+        for names, (_, grad) in arrays.items():
+            store.sums[names].add(grad, weight, noise_key(0, f"{names[0]}/gradient"), self._rounds)
 
-    def _sums(self) -> Tree:
-        """The tree of sums: arrays, `GradientSum`s, and None where nothing has been added."""
+    def _all_sums(self) -> dict[Any, Any]:
+        """Return the arrays or `GradientSum`s that have been added to, by their names."""
+        return {names: it for names, it in self._store.sums.items() if it.count} | self._totals
+
+    def _sums(self, params: Mapping[str, Array] | None = None) -> Tree:
+        """Return the tree of sums: arrays, `GradientSum`s, and None where nothing has been added.
+
+        A name has several sums to add up if it shared its array in only some micro-batches. A step
+        adds up a tied weight's different gradients, so one name for each of `params` then takes
+        the shared sum.
+        """
         if not self.weight:
             raise ValueError("nothing with a weight above 0 has been added")
-        totals = {name: it for name, it in self._store.sums.items() if it.count} | self._totals
-        return tree.rebuild(self._names, map(totals.get, tree.flatten(self._names).values()))
+        sums = self._all_sums()
+        counts = collections.Counter(name for names in sums for name in names)
+        parts: dict[str, list[Any]] = collections.defaultdict(list)
+        for names, total in sums.items():
+            takers = names
+            if params and params.keys() >= set(names) and max(map(counts.__getitem__, names)) > 1:
+                weights = locate_gradients({name: params[name] for name in names}, self._backend)
+                takers = {identity(*it) or name: name for name, it in weights.items()}.values()
+            for name in takers:
+                parts[name].append(total)
+        names = tree.flatten(self._names).values()
+        return tree.rebuild(self._names, (_add_up(parts[name]) for name in names))
 
     def _empty(self) -> None:
+        sums = self._store.sums
+        for unused in [key for key, it in sums.items() if not it.count and len(cast(_Names, key)) > 1]:
+            del sums[unused]  # Those names may never share an array again.
         self._rounds += 1
         self._reset()
 
     def pop(self) -> Tree:
         """Return the weighted mean, as a tree like those added, and empty the accumulator."""
-        sums = self._sums()
-        if self._totals:
-            mean = scale_gradient(sums, 1 / self.weight, backend=self._backend)
-        else:
-            leaves = tree.flatten(sums).values()
-            mean = tree.rebuild(sums, (it and it.decode(1 / self.weight) for it in leaves))
+        sums, factor = self._sums(), 1 / self.weight
+        leaves = tree.flatten(sums).values()
+        distinct = {id(it): it for it in leaves}
+        means = {key: it.decode(factor) for key, it in distinct.items() if isinstance(it, GradientSum)}
+        arrays = {key: it for key, it in distinct.items() if key not in means}
+        means |= zip(arrays, scale_gradient(list(arrays.values()), factor, backend=self._backend))
         self._empty()
-        return mean
+        return tree.rebuild(sums, (means[id(it)] for it in leaves))
 
     def __getstate__(self) -> dict[str, Any]:
         store = self._store
-        decoded = {name: it.decode() for name, it in store.sums.items() if it.count}
+        decoded = {names: it.decode() for names, it in store.sums.items() if it.count}
         options = store.format, *(store.offload or (None, None))
-        return vars(self) | {"_store": options, "_totals": self._totals | decoded}
+        return vars(self) | {"_store": options, "_totals": decoded | self._totals}
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         store = GradientStore(*state.get("_store", ("fp32", None, None)))
         vars(self).update({"_rounds": 0, **state}, _store=store, _totals={})
-        self._accumulate(locate_gradients(state["_totals"], self._backend), 1.0)
+        backend, totals = chosen_backend(self._backend), state["_totals"].items()
+        totals = {(k,) if isinstance(k, str) else k: (device_of(x, backend), x) for k, x in totals}
+        self._accumulate(totals, 1.0)

@@ -61,6 +61,11 @@ def locate_gradients(grads: Tree, backend: str | None = None) -> dict[str, tuple
     return arrays
 
 
+def array_key(device: Device, array: Array) -> Hashable:
+    """Return a key that is equal for one array under several names, as a tied weight's gradient is."""
+    return (not device.entries(array) and identity(device, array)) or id(array)
+
+
 class _UniqueGradients:
     """A tree's arrays, with one that appears under several names taken once."""
 

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 
 from ..arrays import Array, dtype_name
 from ..gradients.store import GradientSum
+from ..gradients.transforms import array_key
 from ..kernels.norms import compute_dtype
 from ..runtime.device import Device, device_of
 from ..runtime.memory import Fingerprint, identity, location
@@ -38,11 +39,11 @@ def tied_weights(inputs: StepInputs, backend: str | None) -> dict[int, list[int]
 
 def tied_gradient(device: Device, param: Array, grads: Sequence[Array]) -> Array:
     """One gradient under all names of a tied weight is the whole. Different ones are its parts."""
+    grads = list({id(grad): grad for grad in grads}.values())
     if len(grads) == 1:
         return grads[0]
-    sums = {id(grad): grad.decode() for grad in grads if isinstance(grad, GradientSum)}
-    grads = [sums.get(id(grad), grad) for grad in grads]
-    distinct = {(not device.entries(g) and identity(device, g)) or id(g): g for g in grads}
+    grads = [grad.decode() if isinstance(grad, GradientSum) else grad for grad in grads]
+    distinct = {array_key(device, grad): grad for grad in grads}
     xp, dtype = device.xp, getattr(device.xp, compute_dtype(dtype_name(param)))
     with device.guard():
         first, *rest = (xp.astype(dense(device, g), dtype, copy=False) for g in distinct.values())
