@@ -126,7 +126,7 @@ class Optimizer(Driver):
         """
         leaves = tree.flatten(params)
         if isinstance(grads, GradientAccumulator):
-            sums = tree.match(leaves, tree.flatten(grads._sums()))
+            sums = tree.match(leaves, tree.flatten(grads._sums(leaves)))
             with self._engine.lock:
                 before = self._engine.report
                 try:
@@ -223,12 +223,16 @@ class Optimizer(Driver):
             return decode_state(self._states[name])
 
     def estimate_memory(
-        self, params: Tree, accumulator: GradientAccumulator | None = None
+        self,
+        params: Tree,
+        accumulator: GradientAccumulator | None = None,
+        *,
+        micro_batches: int = 1,
     ) -> MemoryEstimate:
         """The bytes that training these parameters takes: weights, gradients, state and offloaded.
 
         Only each leaf's `shape` and `dtype` are read. With an `accumulator`, its sums are the
-        gradients.
+        gradients. int8 sums of more than 32 `micro_batches` take a second byte.
         """
         # One array under two names is one weight. One description may stand for many.
         distinct: dict[object, Parameter] = {}
@@ -237,7 +241,9 @@ class Optimizer(Driver):
         if accumulator is None:
             return self._estimate(distinct.values(), None)
         store, layout_of = accumulator._store, accumulator._layout
-        return self._estimate(distinct.values(), lambda it: store.estimate(layout_of(it.array)))
+        return self._estimate(
+            distinct.values(), lambda it: store.estimate(layout_of(it.array), micro_batches)
+        )
 
     def _export(self) -> dict[str, Any]:
         """A state dict that shares the arrays. Use it while holding the engine's lock."""

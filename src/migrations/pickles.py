@@ -56,3 +56,10 @@ def register_old_paths() -> None:
 def _plain_optimizer(instance: optimizer.Optimizer, fields: dict[str, Any]) -> dict[str, Any]:
     """Give it the defaults of the hyperparameters and options that were added since."""
     return {**instance.rule.defaults, **DEFAULT_OPTIONS, "_groups": [], **fields}
+
+
+@upgrade_fields.register
+def _accumulator(_: accumulator.GradientAccumulator, fields: dict[str, Any]) -> dict[str, Any]:
+    """Give it a float32 store if it had none, and key each sum by a tuple of names."""
+    totals = {(key,) if isinstance(key, str) else key: x for key, x in fields["_totals"].items()}
+    return {"_store": ("fp32", None, None), "_rounds": 0, **fields, "_totals": totals}

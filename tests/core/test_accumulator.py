@@ -23,7 +23,9 @@ def stepped(ties, grads):
 
 @pytest.mark.parametrize(("format", "error"), [("fp32", 1e-5), ("int8", 0.3)])
 @settings(max_examples=30)
-@given(st.sampled_from([(0, 1, 2), (0, 0, 1), (0, 0, 0)]), st.lists(SHARING, min_size=1, max_size=3))
+@given(
+    st.sampled_from([(0, 1, 2), (0, 0, 1), (0, 0, 0)]), st.lists(SHARING, min_size=1, max_size=3)
+)
 def test_a_step_is_the_mean_of_its_micro_batches_steps(format, error, ties, micro_batches):
     accumulator, expected = ss.GradientAccumulator(format=format), 0
     for seed, sharing in enumerate(micro_batches):

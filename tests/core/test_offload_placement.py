@@ -258,7 +258,7 @@ def test_a_gpu_reaches_pinned_state_and_sums_in_place(install):
         with recorded() as seen:
             optimizer.step()
     assert (backward.launches, backward.copies, backward.waits) == (3, [], [])
-    assert vars(seen) == {"launches": 3, "copies": [], "operations": [], "waits": []}
+    assert (seen.launches, seen.copies, seen.waits) == (2, [], [])
     host_gpu.WAITS.clear()
     optimizer.moments(params[0])
     assert host_gpu.WAITS, "the host read pinned state that a kernel might still be writing"

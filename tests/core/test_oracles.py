@@ -2,10 +2,10 @@
 
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import torch
 
-import optax
 import slimstep as ss
 import slimstep.optim
 

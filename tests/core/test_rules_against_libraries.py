@@ -99,7 +99,6 @@ def test_adafactor_takes_the_arguments_of_transformers(options):
 @pytest.mark.slow
 def test_adafactor_is_optaxs():
     import jax
-
     import optax
 
     options = {"momentum": 0.9, "min_dim_size_to_factor": 8}

@@ -13,6 +13,7 @@ from ..kernels.kernel import Buffer, Kernel
 from ..kernels.norms import compute_dtype
 from ..kernels.ops import Ops
 from ..options import DEFAULT_OPTIONS
+from ..pickling import upgrade_fields
 from ..quantization.rounding import noise_key
 from ..runtime.device import Device, chosen_backend, device_of, guard_all
 from ..runtime.memory import identity
@@ -61,13 +62,13 @@ def accumulate(
 
 def check_addable(name: str, grad: Array, earlier: Array) -> None:
     """Refuse a gradient that cannot be added to an earlier one."""
-    if tuple(grad.shape) != tuple(earlier.shape):
-        raise ValueError(
-            f"gradient {name!r} has shape {tuple(grad.shape)}; expected {tuple(earlier.shape)}, as before"
-        )
-    if compute_dtype(dtype_name(grad)) != compute_dtype(dtype_name(earlier)):
-        raise TypeError(
-            f"gradient {name!r} has dtype {dtype_name(grad)}; expected {dtype_name(earlier)}, as before"
+    (dtype, shape), expected = (
+        (compute_dtype(dtype_name(x)), tuple(x.shape)) for x in (grad, earlier)
+    )
+    if (dtype, shape) != expected:
+        raise (TypeError if shape == expected[1] else ValueError)(
+            f"gradient {name!r} is {dtype_name(grad)} of shape {shape}; expected {expected[0]} of "
+            f"shape {expected[1]}, as before"
         )
 
 
@@ -149,7 +150,9 @@ class GradientAccumulator:
         for name in arrays.keys() & earlier.keys():
             (device, grad), total = arrays[name], earlier[name]
             check_addable(name, grad, total)
-            if not (device is total.device if isinstance(total, GradientSum) else device.holds(total)):
+            if not (
+                device is total.device if isinstance(total, GradientSum) else device.holds(total)
+            ):
                 raise ValueError(f"gradient {name!r} is on {device}, and was elsewhere before")
         if weight:  # An empty micro-batch's mean loss, and so its gradient, is often NaN.
             self._accumulate(_by_array(arrays), weight)
@@ -198,7 +201,9 @@ class GradientAccumulator:
 
     def _empty(self) -> None:
         sums = self._store.sums
-        for unused in [key for key, it in sums.items() if not it.count and len(cast(_Names, key)) > 1]:
+        for unused in [
+            key for key, it in sums.items() if not it.count and len(cast(_Names, key)) > 1
+        ]:
             del sums[unused]  # Those names may never share an array again.
         self._rounds += 1
         self._reset()
@@ -208,7 +213,9 @@ class GradientAccumulator:
         sums, factor = self._sums(), 1 / self.weight
         leaves = tree.flatten(sums).values()
         distinct = {id(it): it for it in leaves}
-        means = {key: it.decode(factor) for key, it in distinct.items() if isinstance(it, GradientSum)}
+        means = {
+            key: it.decode(factor) for key, it in distinct.items() if isinstance(it, GradientSum)
+        }
         arrays = {key: it for key, it in distinct.items() if key not in means}
         means |= zip(arrays, scale_gradient(list(arrays.values()), factor, backend=self._backend))
         self._empty()
@@ -220,9 +227,8 @@ class GradientAccumulator:
         options = store.format, *(store.offload or (None, None))
         return vars(self) | {"_store": options, "_totals": decoded | self._totals}
 
-    def __setstate__(self, state: Mapping[str, Any]) -> None:
-        store = GradientStore(*state.get("_store", ("fp32", None, None)))
-        vars(self).update({"_rounds": 0, **state}, _store=store, _totals={})
-        backend, totals = chosen_backend(self._backend), state["_totals"].items()
-        totals = {(k,) if isinstance(k, str) else k: (device_of(x, backend), x) for k, x in totals}
-        self._accumulate(totals, 1.0)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        fields, backend = upgrade_fields(self, state), chosen_backend(state.get("_backend"))
+        vars(self).update(fields, _store=GradientStore(*fields["_store"]), _totals={})
+        totals = fields["_totals"].items()
+        self._accumulate({names: (device_of(x, backend), x) for names, x in totals}, 1.0)

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from ..arrays import Array, Scalar, dtype_name
+from ..checks import as_float
 from ..kernels.kernel import Totals
 from ..kernels.norms import NORM_TOTALS, compute_dtype, norm_from
 from ..kernels.ops import SCALARS, is_number
@@ -33,7 +34,7 @@ class SumLayout(NamedTuple):
     dtype: str
     encoding: GradientEncoding
 
-    def after(self, micro_batches: int) -> "SumLayout":
+    def after(self, micro_batches: float) -> "SumLayout":
         """Return the layout of a sum of this many micro-batches."""
         if self.encoding.format != "int8" or micro_batches <= _WITHOUT_RESIDUAL:
             return self
@@ -240,7 +241,7 @@ class GradientStore:
 
     def estimate(self, layout: SumLayout, micro_batches: int = 1) -> MemoryEstimate:
         """Return the memory of a sum of this many micro-batches."""
-        specs = layout.after(micro_batches).specs
+        specs = layout.after(as_float(micro_batches, "micro_batches", 1)).specs
         return estimate_gradient(specs.values(), self.offload is not None)
 
     def allocate(self, needs: Iterable[tuple[Hashable, str, Device, SumLayout]]) -> None:
