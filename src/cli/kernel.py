@@ -12,8 +12,8 @@ from ..core.kernels.norms import norm_kernel
 from ..core.quantization.formats import DENSE
 from ..core.rules import RULES
 from ..core.rules.hyperparameters import default_hyperparameters, split_hyperparameters
-from ..core.rules.kernels import StepSpec, step_kernel
 from ..core.rules.rule import Rule
+from ..core.step.kernels import StepSpec, step_kernel
 
 _UTILITIES: dict[str, Callable[[str], Kernel]] = {
     "norm": lambda dtype: norm_kernel(dtype, False),
@@ -49,7 +49,7 @@ def default_step_kernel(
         raise ValueError(f"{rule.name} has no option {min(unknown)}")
     static = split_hyperparameters(rule, default_hyperparameters(rule) | values).static
     format = "fp64" if (state, dtype) == ("fp32", "float64") else state
-    return step_kernel(StepSpec(rule, static, format, dtype, dtype, scaled))
+    return step_kernel(StepSpec.for_arrays(rule, static, format, dtype, scaled))
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

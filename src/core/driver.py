@@ -12,12 +12,13 @@ from .quantization.formats import check_state_names, parse_states
 from .quantization.rounding import noise_key
 from .rules.hyperparameters import export_hyperparameters, split_plain_values
 from .rules.rule import Rule
+from .rules.schedule_free import lead_to_average
 from .runtime.device import chosen_backend, device_of
 from .runtime.executor import Scalars
 from .runtime.placement import Place
 from .runtime.sharding import Shard
 from .standstill import StandstillWatch
-from .state.averaging import check_movable, move_weight
+from .state.averaging import check_movable, shift_weights
 from .state.estimate import MemoryEstimate, estimate_state
 from .state.layout import StateLayout, state_layout
 from .state.param_state import ParamState, memory_savings, new_state
@@ -201,10 +202,11 @@ class Driver:
         }
         for key, it in moving.items():
             check_movable(it.name, it.array, states[key])
-        backend = chosen_backend(self.backend)
-        return {
-            key: move_weight(
-                it.array, states[key], float(groups[it.group][1]["betas"][0]), to_average, backend
-            )
-            for key, it in moving.items()
-        }
+        moved, backend = {}, chosen_backend(self.backend)
+        for key, it in moving.items():
+            rule, group = groups[it.group]
+            assert rule.lead_state
+            factor = lead_to_average(float(group["betas"][0])) * (1 if to_average else -1)
+            device = device_of(it.array, backend)
+            moved[key] = shift_weights(device, it.array, states[key], rule.lead_state, factor)
+        return moved

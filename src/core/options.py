@@ -9,6 +9,8 @@ from typing import Annotated, Any, Literal, NamedTuple, TypedDict, get_args
 from .arrays import Array
 from .checks import as_limit, is_count
 from .quantization.formats import (
+    EMA,
+    EMA_FORMAT,
     Sparse,
     State,
     StateOption,
@@ -16,6 +18,7 @@ from .quantization.formats import (
     check_state_names,
     describe_formats,
     format_for,
+    parse_format,
 )
 from .runtime.placement import Offload, parse_offload
 
@@ -51,6 +54,11 @@ class Options(TypedDict, total=False):
     )]
     master_bits: Annotated[Literal[24] | None, Option(
         None, "24 gives each 16-bit weight 8 more bits, in a byte of state."
+    )]
+    ema: Annotated[float | None, Option(
+        None,
+        "The decay of a moving average of the weights, which takes 2 bytes a parameter. "
+        "`ema_weights` swaps it in.",
     )]
     max_grad_norm: Annotated[float | None, Option(
         None, "Clips the gradients by their global norm, inside the step."
@@ -123,7 +131,7 @@ class StateConfig:
         `is_double` says that its weights are float64.
         """
         choice, what = self.state, f"state for parameter {name!r}"
-        elementwise = {key: it for key, it in states.items() if it.is_elementwise}
+        elementwise = {key: it for key, it in states.items() if it.is_elementwise and key != EMA}
         if callable(choice):
             choice = check_choice(choice(name, param), what)
             check_state_names(choice, elementwise, what)
@@ -133,8 +141,10 @@ class StateConfig:
                 for key, it in elementwise.items()
             }
             choice = describe_formats(formats, states) if formats else self.default_format
-        if size < self.min_size or choice == "fp32":
+        if size < self.min_size or (choice == "fp32" and is_double):
             return "fp64" if is_double else "fp32"
+        if EMA in states and isinstance(choice, str) and parse_format(choice)[0] == "fp32":
+            return f"{choice},{EMA}={EMA_FORMAT}"
         return choice
 
 

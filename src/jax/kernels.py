@@ -13,7 +13,7 @@ from ..core.kernels.kernel import Buffer, Kernel
 from ..core.kernels.ops import Ops
 from ..core.quantization.rounding import round_to_16_bits
 from ..core.quantization.state_encoding import StateEncoding
-from ..core.rules.kernels import StepSpec, step_kernel
+from ..core.step.kernels import StepSpec, step_kernel
 from .portable import Arrays, Scalars
 
 #: Scalars that are compiled in, so that a rule can branch on them: flags and zeros.
@@ -48,12 +48,12 @@ def update_kernel(
     Without weights it steps from zero. Where the gradient is not finite, the update is NaN, as in
     optax, but the state stays finite. A gradient whose square overflows is only left out.
     """
-    step = with_one_offset(step_kernel(spec), spec.encoding)
+    step = with_one_offset(step_kernel(spec), spec.state)
 
     def function(ops: Ops, inputs: Arrays, scalars: Scalars) -> Mapping[str, Array]:
         scalars = collections.ChainMap(dict(constants), scalars)  # type: ignore[arg-type]
         grad, old = inputs["grad"], inputs.get("param", 0.0)
-        if has_blocks(spec.encoding):
+        if has_blocks(spec.state):
             outputs = step.function(ops, {**inputs, "param": old}, scalars)
             has_failed = outputs["nonfinite"] > 0.0
         else:
@@ -64,8 +64,8 @@ def update_kernel(
             finite = {n: ops.where(has_failed, 0.0, x) for n, x in (("grad", grad), ("param", old))}
             outputs = step.function(unchecked, {**inputs, **finite}, scalars)
         update = outputs["param"] - old if has_weights else outputs["param"]
-        if spec.grad != spec.compute_dtype:
-            update = round_to_16_bits(ops, update, spec.grad, None)
+        if spec.gradient.dtype != spec.compute_dtype:
+            update = round_to_16_bits(ops, update, spec.gradient.dtype, None)
         is_left_out = ops.isfinite(grad) & ~ops.isfinite(grad * grad)
         if has_weights:  # Such as the -inf of a mask, which stays.
             is_left_out = is_left_out | ~ops.isfinite(old)
@@ -74,8 +74,8 @@ def update_kernel(
 
     buffers = {name: it for name, it in step.buffers.items() if name != "param"}
     buffers["grad"] = Buffer(
-        spec.grad, access="update" if writes_update else "read", role="gradient"
+        spec.gradient.dtype, access="update" if writes_update else "read", role="gradient"
     )
     if has_weights:
-        buffers["param"] = Buffer(spec.param, access="read", role="weight")
+        buffers["param"] = Buffer(spec.weights.dtype, access="read", role="weight")
     return dataclasses.replace(step, function=function, buffers=buffers, totals=())

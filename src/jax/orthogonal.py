@@ -3,7 +3,6 @@
 from typing import Any, Unpack
 
 import jax
-
 import optax
 
 from . import scalings

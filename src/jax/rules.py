@@ -63,7 +63,7 @@ def from_rule(
         raise TypeError("the rule's lr is the argument learning_rate")
     given |= {} if learning_rate is None else {"lr": learning_rate}
     defaults = default_hyperparameters(rule)
-    if unknown := given.keys() - defaults.keys():
+    if unknown := given.keys() - {*rule.defaults, "maximize"}:
         raise TypeError(
             f"{rule.name} has no option {min(unknown)!r}; it has {', '.join(rule.defaults)}"
         )

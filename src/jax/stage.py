@@ -17,9 +17,9 @@ from ..core.kernels.ops import Ops, is_number
 from ..core.quantization.formats import parse_states
 from ..core.quantization.state_encoding import StateEncoding
 from ..core.rules.hyperparameters import Hyperparameters, hyper_view
-from ..core.rules.kernels import StepSpec
 from ..core.rules.rule import Rule, matrix_shape, static_for
 from ..core.rules.safety import unsafe_format_warnings
+from ..core.step.kernels import StepSpec
 from .conversion import OldMoments, Source
 from .kernels import has_blocks
 from .options import StageConfig
@@ -151,7 +151,7 @@ class Stage:
                 arrays["param"] = jnp.asarray(param)
             step = self._step_for(name, rule, constants, arrays)
             key = self.config.noise_key(self.rule.name, at)
-            updates[at], new = step(arrays, key, scalars_in(step.spec.encoding.dtype))
+            updates[at], new = step(arrays, key, scalars_in(step.spec.state.dtype))
             leaves[at].update(new)
         offset = 0.0
         if rule.offset:
@@ -181,7 +181,7 @@ class Stage:
         dtype = encoding.dtype
         if param is not None:
             dtype = compute_dtype(float_dtype(param, f"parameter {name!r}"))
-        spec = StepSpec(rule, static, encoding.format, dtype, dtype)
+        spec = StepSpec.for_arrays(rule, static, encoding.format, dtype)
         return ParameterStep(spec, constants, tiling, self.config.may_fuse)
 
 

@@ -13,8 +13,9 @@ from ..core.kernels.factored import expanded
 from ..core.kernels.kernel import Kernel
 from ..core.kernels.ops import Ops
 from ..core.quantization.formats import FACTOR_AXES
-from ..core.rules import kernels as core
-from ..core.rules.kernels import StepSpec
+from ..core.quantization.gradients import ArrayGradient
+from ..core.step import kernels as core
+from ..core.step.kernels import StepSpec
 from ..core.step.matrices import apply_matrix_function
 from . import launch, portable
 from .kernels import Constants, update_kernel, with_one_offset
@@ -50,17 +51,17 @@ class ParameterStep:
         """Trace the step. If it is `exact`, the update is not rounded to codes or to bfloat16."""
         spec, grad, scalars = self.spec, arrays["grad"], {**dict(numbers), **traced}
         has_weights, factor = "param" in arrays, scalars.get(RATIO_FACTOR)
-        given = {**arrays, "grad": grad.astype(spec.grad)}
+        given = {**arrays, "grad": grad.astype(spec.gradient.dtype)}
         if grad.dtype == jnp.bfloat16 and self.tiling and not (has_weights or exact):
             # XLA would widen the whole gradient in order to slice it.
-            spec = dataclasses.replace(spec, grad="bfloat16")
+            spec = dataclasses.replace(spec, gradient=ArrayGradient("bfloat16"))
             given["grad"] = jax.lax.bitcast_convert_type(grad, jnp.int16)
         factors: Arrays = {}
-        if spec.encoding.factors or spec.norms or spec.rule.matrix:
+        if spec.state.factors or spec.norms or spec.rule.matrix:
             factors, matrix, norms = self._whole_tensor_values(given, dict(numbers), traced)
             given, scalars = given | _broadcast(factors, grad) | matrix, scalars | norms
 
-        is_stored = factor is not None and spec.encoding.offsets and not spec.static.slow_averages
+        is_stored = factor is not None and spec.state.offsets and not spec.static.slow_averages
         kernel = expanded(update_kernel(spec, self.constants, has_weights, exact or not is_stored))
         if self.tiling is None:
             new = portable.evaluate(kernel, None, given, key, scalars)
@@ -74,7 +75,7 @@ class ParameterStep:
 
     def _update_from_codes(self, grad: Array, new: Arrays, factor: Scalar) -> Array:
         """Decode the update. XLA fuses this into whatever applies it, so it is never in memory."""
-        tiling, codec = self.tiling, self.spec.encoding.codec("m")
+        tiling, codec = self.tiling, self.spec.state.codec("m")
         assert tiling
 
         def decode(parts: Arrays) -> Array:
@@ -90,7 +91,7 @@ class ParameterStep:
 
         def compute(arrays: Arrays, traced: Scalars) -> Any:
             scalars = {**dict(self.constants), **numbers, **traced}
-            factors = self._new_factors(arrays, scalars) if spec.encoding.factors else {}
+            factors = self._new_factors(arrays, scalars) if spec.state.factors else {}
             arrays, matrix = {**arrays, **factors}, {}
             if spec.rule.matrix:
                 terms = self._first_pass(core.matrix_kernel(spec), arrays, scalars)["matrix"]
@@ -101,7 +102,7 @@ class ParameterStep:
             return factors, matrix, norms
 
         like = (
-            {name: arrays[name] for name in spec.encoding.factors},
+            {name: arrays[name] for name in spec.state.factors},
             {"matrix": grad} if spec.rule.matrix else {},
             dict.fromkeys(core.norms_kernel(spec).totals, traced["step"]),
         )
@@ -109,7 +110,7 @@ class ParameterStep:
 
     def _first_pass(self, kernel: Kernel, arrays: Arrays, scalars: Scalars) -> dict[str, Array]:
         """Evaluate a kernel that reads the state and writes only scratch arrays or totals."""
-        grad, encoding = arrays["grad"], self.spec.encoding
+        grad, encoding = arrays["grad"], self.spec.state
         given = {**arrays, **_broadcast({name: arrays[name] for name in encoding.factors}, grad)}
         given |= dict.fromkeys(kernel.written, jnp.zeros_like(grad))
         kernel = with_one_offset(expanded(kernel), encoding)
@@ -117,7 +118,7 @@ class ParameterStep:
 
     def _new_factors(self, arrays: Arrays, scalars: Scalars) -> dict[str, Array]:
         terms, factors = self._first_pass(core.sums_kernel(self.spec), arrays, scalars), {}
-        for name, state in self.spec.encoding.factors.items():
+        for name, state in self.spec.state.factors.items():
             term = terms[core.sum_name(name)]
             axes = tuple(axis for axis in FACTOR_AXES[state.per] if -axis <= term.ndim)
             count = float(max(1, math.prod(term.shape[axis] for axis in axes)))

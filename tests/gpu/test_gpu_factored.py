@@ -14,7 +14,6 @@ from slimstep.backends import Buffer, Kernel, Unavailable, registry
 from slimstep.backends.gpu.cuda import nvrtc, source
 from slimstep.backends.gpu.factored import Stack
 from slimstep.conformance import test_factored_buffers as factored
-from slimstep.core.gradients.kernels import reading_store
 from slimstep.core.quantization.gradients import GradientEncoding
 from slimstep.core.quantization.rounding import Dither
 from slimstep.core.runtime.device import device_of
@@ -23,27 +22,29 @@ from slimstep.core.runtime.executor import Operands, TensorTable, device_counter
 pytestmark = pytest.mark.slow
 
 
+STORE = GradientEncoding("int8", 128)
+
+
 def _noisy_codes(ops, inputs, scalars):
     (dither,) = Dither.streams(ops, scalars["step"], 128, 1)
-    value = ops.convert(inputs["signed"] + 3 * inputs["unsigned"], "float32") + inputs["grad"]
+    value = ops.convert(inputs["signed"] + 3 * inputs["unsigned"], "float32")
+    value = value + STORE.decode(ops, inputs)
     value = ops.where(ops.valid, value * inputs["factor"] + 8 * dither.centred(ops), 0.0)
     return {"row": value * value, "column": ops.abs(value), "matrix": scalars["step"]}
 
 
 #: Its sums depend on every kind of value that a tile has to find for itself.
-NOISY_CODES = reading_store(
-    Kernel(
-        "sums of noisy codes",
-        _noisy_codes,
-        {
-            "grad": Buffer("float32", access="read", role="gradient"),
-            "signed": Buffer("int4", access="read"),
-            "unsigned": Buffer("uint4", access="read"),
-            "factor": Buffer("float32", "column", "read"),
-            **{per: Buffer("float32", per, "write") for per in factored.AXES},
-        },
-    ),
-    GradientEncoding("int8", 128),
+NOISY_CODES = Kernel(
+    "sums of noisy codes",
+    _noisy_codes,
+    {
+        **STORE.buffers,
+        "signed": Buffer("int4", access="read"),
+        "unsigned": Buffer("uint4", access="read"),
+        "factor": Buffer("float32", "column", "read"),
+        **{per: Buffer("float32", per, "write") for per in factored.AXES},
+    },
+    STORE.block,
 )
 
 

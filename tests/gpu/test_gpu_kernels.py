@@ -22,19 +22,29 @@ from slimstep.backends.gpu.metal import torch_device as mps_device
 from slimstep.backends.gpu.templates import header
 from slimstep.cli.kernel import default_step_kernel
 from slimstep.core.gradients.accumulator import accumulate_kernel
-from slimstep.core.gradients.kernels import add_kernel, reading_store
+from slimstep.core.gradients.kernels import add_kernel
 from slimstep.core.gradients.transforms import clip_kernel, scale_kernel
 from slimstep.core.kernels.norms import norm_kernel
-from slimstep.core.quantization.gradients import GradientEncoding
+from slimstep.core.quantization.formats import with_ema, with_residual
+from slimstep.core.quantization.gradients import ArrayGradient, GradientEncoding
+from slimstep.core.quantization.state_encoding import StateEncoding
+from slimstep.core.quantization.weights import MasterWeightEncoding, WeightEncoding
 from slimstep.core.rules import ADAMW, RULES, SGD
 from slimstep.core.rules.hyperparameters import default_hyperparameters, split_hyperparameters
-from slimstep.core.rules.kernels import StepSpec, step_kernel
 from slimstep.core.step.decision import decision_function
+from slimstep.core.step.kernels import StepSpec, step_kernel
 
 pytestmark = pytest.mark.slow
 
 STATIC = split_hyperparameters(ADAMW, default_hyperparameters(ADAMW)).static
 ARCHITECTURES = ("sm_75", "sm_80", "sm_90")
+
+
+def bfloat16_step(format, states, weights, gradient):
+    state = StateEncoding(format, states)
+    return step_kernel(StepSpec(ADAMW, STATIC, state, weights("bfloat16"), gradient, scaled=True))
+
+
 KERNELS = [
     default_step_kernel(ADAMW, "int8", "float32", scaled=True),
     default_step_kernel(ADAMW, "int4", "bfloat16", scaled=True),
@@ -48,8 +58,13 @@ KERNELS = [
     clip_kernel("float32"),
     accumulate_kernel("bfloat16"),
     add_kernel(GradientEncoding("int8"), GradientEncoding("int8"), "bfloat16"),
-    reading_store(default_step_kernel(ADAMW, "int4", "bfloat16"), GradientEncoding("int8", 128)),
-    step_kernel(StepSpec(ADAMW, STATIC, "int8", "bfloat16", "bfloat16", scaled=True, master=True)),
+    bfloat16_step("int4", STATIC.states, WeightEncoding, GradientEncoding("int8", 128)),
+    bfloat16_step(
+        "int8",
+        with_residual(with_ema(STATIC.states)),
+        MasterWeightEncoding,
+        ArrayGradient("bfloat16"),
+    ),
 ]
 BUILDS = [
     (default_step_kernel(ADAMW, "int8", "float32"), architecture) for architecture in ARCHITECTURES

@@ -23,23 +23,6 @@ def round_for_storage(ops: Ops, x: Array, dtype: str) -> Array:
 
 
 @functools.cache
-def reading_store(kernel: Kernel, store: GradientEncoding | None) -> Kernel:
-    """Return the kernel that takes its "grad" from a store, if there is one. The sum must be finite."""
-    if store is None:
-        return kernel
-    dtype = compute_dtype(kernel.buffers["grad"].element)
-
-    def function(ops: Ops, inputs: Values, scalars: Mapping[str, Scalar]) -> Values:
-        grad = ops.convert(store.decode(ops, inputs), dtype)
-        return kernel.function(ops, {**inputs, "grad": grad}, scalars)
-
-    name, buffers = f"{kernel.name} from {store.format} sums", {**kernel.buffers, **store.buffers}
-    return dataclasses.replace(
-        kernel, name=name, function=function, buffers=buffers, block=store.block
-    )
-
-
-@functools.cache
 def add_kernel(old: GradientEncoding | None, new: GradientEncoding, dtype: str) -> Kernel:
     """Return the kernel that stores "factor" times the sum plus "weight" times the array "addend".
 

@@ -26,6 +26,8 @@ KINDS = ("average", "magnitude", "sum", "scalar")
 FACTOR_AXES = {"row": (-1,), "column": (-2,), "matrix": (-2, -1)}
 #: The array that `master_bits=24` adds, and its entry at the end of a description of states.
 RESIDUAL, _RESIDUAL_ENTRY = "param_residual", "param:residual"
+#: The state that `ema=` adds after the rule's own, and its format.
+EMA, EMA_FORMAT = "param_ema", "fp16"
 
 
 @dataclass(frozen=True)
@@ -207,7 +209,7 @@ def parse_format(text: str) -> tuple[str, Mapping[str, str]]:
 def describe_states(states: Mapping[str, State]) -> str:
     """The states as a checkpoint names them: "m:average/v,v:magnitude"."""
     for name, state in states.items():
-        if not (name.isascii() and name.isalnum()):
+        if not ((name.isascii() and name.isalnum()) or name == EMA):
             raise ValueError(f"a state's name must be letters and digits, got {name!r}")
         other = states.get(state.relative_to or name)
         if other is None or (state.relative_to and not other.is_square):
@@ -215,6 +217,11 @@ def describe_states(states: Mapping[str, State]) -> str:
         if state.relative_to and (other.min_bits or other.is_factored):
             raise ValueError(f"state {name!r} cannot be relative to one that has min_bits or per")
     return ",".join(f"{name}:{state.describe()}" for name, state in states.items())
+
+
+def with_ema(states: str) -> str:
+    """The description of these states and of the weights' moving average."""
+    return f"{states},{EMA}:average:16".removeprefix(",")
 
 
 def with_residual(states: str) -> str:

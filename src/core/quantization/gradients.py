@@ -1,4 +1,4 @@
-"""Encodings of gradients: how a sum of micro-batches' gradients is stored, and read back."""
+"""Encodings of gradients: a plain array, or a stored sum of micro-batches' gradients."""
 
 import dataclasses
 import functools
@@ -31,6 +31,20 @@ _KNEE_RANGE = 2.0**-118, 2.0 ** (128 - _MAX_OCTAVES)
 _RESIDUAL_UNITS = 127
 #: bfloat16 sums hold infinity and NaN as these, since the portable path stores only finite ones.
 _BF16_INFINITY, _BF16_NAN, _BF16_LIMIT = (largest("bfloat16") - n * 2.0**120 for n in range(3))
+
+
+@dataclass(frozen=True)
+class ArrayGradient:
+    """A gradient that is the user's own array of floats."""
+
+    dtype: str
+
+    @property
+    def buffers(self) -> dict[str, Buffer]:
+        return {"grad": Buffer(self.dtype, access="read", role="gradient")}
+
+    def decode(self, ops: Ops, stored: Values) -> Array:
+        return stored["grad"]
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from ..kernels.kernel import Buffer
 from ..kernels.ops import Ops
 from .codecs import Codec, Linear, Logarithmic, Parts, PerBlock
 from .formats import (
+    EMA,
     FORMATS,
     RESIDUAL,
     Format,
@@ -60,6 +61,11 @@ class StateEncoding:
         """The states that are encoded: all but the factored ones."""
         described = parse_states(self.description)
         return {name: it for name, it in described.items() if not it.is_factored}
+
+    @functools.cached_property
+    def rule_states(self) -> Mapping[str, State]:
+        """Those of `states` that the rule owns. The others belong to options."""
+        return {name: it for name, it in self.states.items() if name != EMA}
 
     @functools.cached_property
     def factors(self) -> Mapping[str, State]:

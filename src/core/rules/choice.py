@@ -4,11 +4,11 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from . import RULES
-from .hyperparameters import default_hyperparameters
+from .hyperparameters import default_hyperparameters, takes_ema
 from .rule import Rule
 
 #: These mean the same in every rule, so a group takes them from an optimizer of another rule.
-_SHARED = ("lr", "weight_decay", "maximize")
+_SHARED = ("lr", "weight_decay", "maximize", "ema")
 
 
 def find_rule(choice: object, own: Collection[Rule]) -> Rule:
@@ -39,7 +39,10 @@ def group_defaults(
     """
     defaults, own = default_hyperparameters(rule), default_hyperparameters(own_rule)
     shared = own.keys() if rule is own_rule else own.keys() & {*_SHARED, *passed}
-    return {name: values.get(name, it) if name in shared else it for name, it in defaults.items()}
+    group = {name: values.get(name, it) if name in shared else it for name, it in defaults.items()}
+    if takes_ema(rule) and group["ema"] is None:
+        del group["ema"]  # So that a checkpoint of this group turns no optimizer's average off.
+    return group
 
 
 def other_rules_options(rule: Rule, keys: Collection[str]) -> list[str]:

@@ -9,7 +9,7 @@ from ..arrays import Namespace, Scalar
 from ..checks import as_flag, as_float, as_items, unwrap
 from ..kernels.ops import Ops
 from ..quantization.corrections import find_slow_averages
-from ..quantization.formats import State, describe_states
+from ..quantization.formats import EMA, State, describe_states
 from ..quantization.rounding import MAX_STREAMS
 
 #: The hyperparameters as attributes, with `step`, which counts from 1.
@@ -17,7 +17,9 @@ Hyper = Any
 
 
 _NEVER_NEGATIVE = {"lr", "eps", "weight_decay", "momentum", "alpha", "lr_decay"}
-_RESERVED_STATES = {"step", "format", "shape", "states", "key", "home", "indices", "param", "grad"}
+_RESERVED_STATES = {
+    "step", "format", "shape", "states", "key", "home", "indices", "param", "grad", EMA,
+}  # fmt: skip
 
 
 class RuleDeclaration(Protocol):
@@ -50,6 +52,8 @@ class StaticConfig(NamedTuple):
     initial: tuple[tuple[str, float | str], ...] = ()
     #: For a rule with factors: the same for the parameters that it does not factor.
     unfactored: Any = None
+    #: Whether the option `ema` is on.
+    has_ema: bool = False
 
 
 class Hyperparameters(NamedTuple):
@@ -62,7 +66,12 @@ class Hyperparameters(NamedTuple):
 
 def default_hyperparameters(rule: RuleDeclaration) -> dict[str, Any]:
     """The rule's defaults, with those that every rule has."""
-    return {**rule.defaults, "maximize": False}
+    return {**rule.defaults, "maximize": False} | ({"ema": None} if takes_ema(rule) else {})
+
+
+def takes_ema(rule: RuleDeclaration) -> bool:
+    """Whether `ema` is the option, as opposed to a hyperparameter of the rule's own."""
+    return "ema" not in rule.defaults
 
 
 def _as_any_float(value: Any, name: str, least: float) -> float:
@@ -90,6 +99,9 @@ def _to_plain_values(
                 None if item is None and usual is None else to_float(item, name, -math.inf)
                 for item, usual in zip(items, default)
             )
+        elif name == "ema" and takes_ema(rule):
+            # With none there is no entry, so a checkpoint never turns an optimizer's average off.
+            plain |= {} if value is None else {name: to_float(value, name, 0)}
         elif isinstance(default, bool):
             plain[name] = as_flag(value, name)
         elif not isinstance(value := unwrap(value), (int, float, str, type(None))):
@@ -104,6 +116,8 @@ def validate_hyperparameters(rule: RuleDeclaration, values: Mapping[str, Any]) -
     plain = _to_plain_values(rule, values, as_float)
     if isinstance(betas := plain.get("betas"), tuple) and not all(0 <= b < 1 for b in betas):
         raise ValueError(f"betas must each be in [0, 1), got {betas}")
+    if takes_ema(rule) and plain.get("ema", 0) >= 1:
+        raise ValueError(f"ema must be in [0, 1), or None for no average; got {plain['ema']}")
     if rule.check:
         rule.check(SimpleNamespace(**plain))
     return plain
@@ -151,13 +165,15 @@ def _split(rule: RuleDeclaration, plain: Mapping[str, Any]) -> Hyperparameters:
             items = {f"{name}.{index}": item for index, item in enumerate(plain[name])}
             scalars |= {key: item for key, item in items.items() if item is not None}
             flags += [(key, None) for key, item in items.items() if item is None]
+        elif name == "ema" and takes_ema(rule):
+            scalars |= {name: plain[name]} if name in plain else {}
         else:
             flags.append((name, plain[name]))
     decays = rule.decays(SimpleNamespace(**plain)) if rule.decays else {}
     initial = tuple((name, state.initial) for name, state in states.items() if state.initial)
     slow_averages = find_slow_averages(states, decays)
     static = StaticConfig(tuple(flags), describe_states(states), slow_averages, initial)
-    return Hyperparameters(static, scalars)
+    return Hyperparameters(static._replace(has_ema=takes_ema(rule) and "ema" in plain), scalars)
 
 
 def split_hyperparameters(rule: RuleDeclaration, values: Mapping[str, Any]) -> Hyperparameters:

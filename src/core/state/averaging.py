@@ -1,4 +1,4 @@
-"""Moves a schedule-free optimizer's weights between the point that it trains and their average."""
+"""Moves weights to an average of themselves, which a state holds as its difference from them."""
 
 import dataclasses
 import functools
@@ -9,29 +9,33 @@ from ..kernels.kernel import Kernel
 from ..kernels.norms import compute_dtype
 from ..kernels.ops import Ops
 from ..quantization.state_encoding import StateEncoding
-from ..quantization.weights import weight_encoding
-from ..rules.schedule_free import lead_to_average
+from ..quantization.weights import WeightEncoding, weight_encoding
 from ..runtime.batches import run_one
-from ..runtime.device import device_of
+from ..runtime.device import Device
 from .param_state import ParamState
 
 NOT_TRAINING = "the weights are at their average, for evaluation; call train() before a step"
 
 
 @functools.cache
-def _shift_kernel(encoding: StateEncoding, dtype: str) -> Kernel:
-    weights = weight_encoding(dtype, encoding.has_residual)
-    lead = StateEncoding(encoding.format, f"lead:{encoding.states['lead'].describe()}")
+def _shift_kernel(encoding: StateEncoding, name: str, dtype: str, keeps_state: bool) -> Kernel:
+    """Return the kernel that adds "factor" times the state `name` to the weights."""
+    old = weight_encoding(dtype, encoding.has_residual)
+    new = WeightEncoding(dtype) if keeps_state else old
+    state = StateEncoding(encoding.format, f"{name}:{encoding.states[name].describe()}")
 
     def function(
         ops: Ops, inputs: Mapping[str, Array], scalars: Mapping[str, Scalar]
     ) -> dict[str, Array]:
-        shift = ops.convert(lead.decode(ops, inputs)["lead"], weights.compute_dtype)
-        return weights.encode(ops, weights.decode(ops, inputs) + shift * scalars["factor"], None)
+        shift = ops.convert(state.decode(ops, inputs)[name], old.compute_dtype) * scalars["factor"]
+        weights = old.decode(ops, inputs)
+        moved, is_finite = new.encode(ops, weights + shift, None), ops.all_finite(inputs["param"])
+        return {part: ops.where(is_finite, x, inputs[part]) for part, x in moved.items()}
 
-    buffers = {name: dataclasses.replace(it, access="read") for name, it in lead.buffers.items()}
-    buffers |= weights.buffers
-    return Kernel(f"the average of {dtype} weights", function, buffers, encoding.block)
+    read = {
+        it: dataclasses.replace(b, access="read") for it, b in (state.buffers | old.buffers).items()
+    }
+    return Kernel(f"the average of {dtype} weights", function, read | new.buffers, encoding.block)
 
 
 def check_movable(name: str, param: Array, state: ParamState) -> None:
@@ -44,13 +48,20 @@ def check_movable(name: str, param: Array, state: ParamState) -> None:
         )
 
 
-def move_weight(
-    param: Array, state: ParamState, beta1: float, to_average: bool, backend: str | None
+def shift_weights(
+    device: Device,
+    param: Array,
+    state: ParamState,
+    name: str,
+    factor: float,
+    keeps_state: bool = False,
 ) -> Array:
-    """The weight at its average or back from there: in place, if it can be written."""
-    kernel = _shift_kernel(state.encoding, dtype_name(param))
-    factor = lead_to_average(beta1) * (1 if to_average else -1)
+    """Add `factor` times the state `name` to the weights, in place if they can be written.
+
+    With `keeps_state`, the extra byte of 24-bit weights is read but not written.
+    """
+    kernel = _shift_kernel(state.encoding, name, dtype_name(param), keeps_state)
     arrays = state.arrays | {"param": param}
-    run_one(device_of(param, backend), kernel, arrays, state.size, {"factor": factor})
-    state.replace_arrays({name: arrays[name] for name in kernel.written if name != "param"})
+    run_one(device, kernel, arrays, state.size, {"factor": factor})
+    state.replace_arrays({part: arrays[part] for part in kernel.written if part != "param"})
     return arrays["param"]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..arrays import Array
 from ..options import StateConfig
-from ..quantization.formats import Sparse, factor_shape, parse_states, with_residual
+from ..quantization.formats import Sparse, factor_shape, parse_states, with_ema, with_residual
 from ..quantization.state_encoding import StateEncoding
 from ..rules.hyperparameters import StaticConfig
 from ..rules.rule import Rule, matrix_shape, needs_whole_tensors, static_for
@@ -104,15 +104,20 @@ def state_layout(
     whole, size = (shard.whole, shard.size) if shard else (param, math.prod(shape))
     whole_shape = tuple(shard.whole.shape) if shard else shape
     description = static_for(rule, static, whole_shape).states
+    description = with_ema(description) if static.has_ema else description
     format = config.format(name, whole, size, dtype == "float64", parse_states(description))
     sharded = shard is not None and shard.process_group is not None
     if isinstance(format, Sparse) and (sharded or not allows_sparse(rule, static)):
         subject = "a sharded parameter" if sharded else rule.name
         raise ValueError(f"parameter {name!r}: {subject} cannot use Sparse state")
     has_master = config.master_bits is not None and dtype in ("bfloat16", "float16")
-    if isinstance(format, Sparse) and (config.offload or has_master):
-        option = "offload" if config.offload else "master_bits"
-        raise ValueError(f"parameter {name!r}: Sparse state cannot be combined with {option}")
+    for option, is_on in (
+        ("offload", config.offload),
+        ("master_bits", has_master),
+        ("ema", static.has_ema),
+    ):
+        if is_on and isinstance(format, Sparse):
+            raise ValueError(f"parameter {name!r}: Sparse state cannot be combined with {option}")
     if rule.matrix:
         matrix_shape(rule, static, whole_shape, name)
     return StateLayout(format, with_residual(description) if has_master else description, shape)

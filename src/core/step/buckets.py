@@ -11,16 +11,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..arrays import ITEM_BYTES, Array
-from ..gradients.kernels import reading_store
 from ..quantization.gradients import GradientEncoding
 from ..quantization.rounding import noise_key
-from ..rules.kernels import step_kernel
 from ..runtime.copying import should_copy
 from ..runtime.executor import Operands, TensorTable, executor_for
 from ..runtime.memory import Fingerprints, WrittenMemory, extent
 from ..runtime.offload import is_reachable, wait_for_writers
 from ..state.param_state import ParamState
 from .inputs import StepInputs
+from .kernels import step_kernel
 from .params import CheckedParam
 from .prepare import move_counts
 
@@ -65,12 +64,14 @@ class Bucket:
         key = self.checked[0].key
         self.device, self.spec = key.device, key.spec
         self.empty, self.sparse = key.empty, key.sparse
-        self.process_group, self.store, self.offload = key.process_group, key.store, key.offload
+        self.process_group, self.offload = key.process_group, key.offload
+        #: The encoding of the gradients, if they are `GradientSum`s.
+        self.store = it if isinstance(it := self.spec.gradient, GradientEncoding) else None
         #: Whether a fused kernel can take the weights and gradients as they lie, and the state too.
         self.has_direct_gradients = key.direct
         self.direct = key.direct and is_reachable(self.device, self.offload)
         self._state_memory = self.checked[0].place.home.backend.memory
-        self._kernel = reading_store(step_kernel(self.spec), self.store)
+        self._kernel = step_kernel(self.spec)
         launcher = None if self.empty else self.device.launcher(self._kernel)
         self.fused = self.empty or launcher is not None
         self.executor = executor_for(self.device, launcher)
@@ -80,13 +81,13 @@ class Bucket:
         self._pick, self._everyone = _picker(self.indices), range(len(members))
         self._params = Fingerprints([it.param for it in self.checked])
         self._grads = Fingerprints([it.grad for it in self.checked])
-        self._grad_bytes = [size * ITEM_BYTES[self.spec.grad] for size in self.sizes]
+        self._grad_bytes = [size * ITEM_BYTES[self.spec.gradient.dtype] for size in self.sizes]
         self._revisions: list[int] | None = None
         self._state_addresses: dict[str, list[int]] = {}
 
     def buffers_to_copy(self, given: BucketInputs) -> list[str]:
         """The pinned buffers, if the update is faster with copies of them than with them in place."""
-        pinned = list(self.spec.encoding.buffers) if self.offload else []
+        pinned = list(self.spec.state.buffers) if self.offload else []
         if self.store and given.sums and all(it.offload for it in given.sums):
             pinned += self.store.buffers
         pinned = [name for name in pinned if name in self._kernel.buffers] if self.direct else []
@@ -104,7 +105,7 @@ class Bucket:
             checked.state = identity
         revisions, addresses = zip(*identities)
         self._revisions = list(revisions)
-        self._state_addresses = dict(zip(self.spec.encoding.buffers, map(list, zip(*addresses))))
+        self._state_addresses = dict(zip(self.spec.state.buffers, map(list, zip(*addresses))))
         fixed = {}
         if self.direct and self.device.backend.memory:
             fixed = {"param": self._params.addresses, **self._state_addresses}
@@ -159,7 +160,7 @@ class Bucket:
         except AttributeError:  # One has been removed.
             return False
         memory = self._state_memory
-        for name in self.spec.encoding.buffers:
+        for name in self.spec.state.buffers:
             arrays = given.arrays[name] = list(map(operator.itemgetter(name), states))
             if memory and memory.moves and not self.sparse:
                 addresses = given.select(self._state_addresses[name])

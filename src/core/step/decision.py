@@ -51,7 +51,7 @@ class GradStats:
         self._buckets, tables = buckets, []
         for it in buckets:
             zeros = [0] * len(it.sizes)
-            kernel = norm_kernel(it.spec.grad, strict)
+            kernel = norm_kernel(it.spec.gradient.dtype, strict)
             tables.append(TensorTable(kernel, it.has_direct_gradients, it.sizes, zeros, zeros))
         self._launch = executor.bind(tables)
 
@@ -61,7 +61,7 @@ class GradStats:
         results = self._launch(operands, [_divisors(context)], True)
         for bucket, totals in zip(self._buckets, results):
             if totals:
-                _add_sums(context, bucket, bucket.names, totals, bucket.spec.grad)
+                _add_sums(context, bucket, bucket.names, totals, bucket.spec.gradient.dtype)
 
 
 class SparseGradStats:
@@ -75,7 +75,7 @@ class SparseGradStats:
         grads = zip(given.select(bucket.names), given.arrays["grad"])
         located = {name: (bucket.device, grad) for name, grad in grads}
         for group, totals in measure(located, self._strict, _divisors(context)):
-            _add_sums(context, bucket, group.names, totals, bucket.spec.grad)
+            _add_sums(context, bucket, group.names, totals, bucket.spec.gradient.dtype)
 
 
 class StoredGradStats:
@@ -86,7 +86,7 @@ class StoredGradStats:
 
     def __init__(self, bucket: Bucket, strict: bool) -> None:
         self._bucket = bucket
-        self._limit = _ROOT_OF_OVERFLOW[bucket.spec.grad] if strict else None
+        self._limit = _ROOT_OF_OVERFLOW[bucket.spec.gradient.dtype] if strict else None
 
     def __call__(self, context: StepContext) -> None:
         bucket, given = self._bucket, context.operands[self._bucket]

@@ -7,12 +7,12 @@ from typing import Any
 
 from ..arrays import Array
 from ..quantization.formats import FACTOR_AXES, factor_shape
-from ..rules.kernels import factor_kernel, sum_name, sums_kernel
 from ..runtime.executor import Operands, TensorTable
 from ..runtime.sharding import PartialSum, ProcessGroup
 from .buckets import Bucket
 from .context import StepContext
 from .inputs import StepInputs
+from .kernels import factor_kernel, sum_name, sums_kernel
 from .tables import by_executor, first_pass, operands_of, pick, rows_of
 
 
@@ -21,7 +21,7 @@ class _Factor:
 
     def __init__(self, inputs: StepInputs, bucket: Bucket, name: str) -> None:
         self.bucket, self.name, spec, device = bucket, name, bucket.spec, bucket.device
-        per = spec.encoding.factors[name].per
+        per = spec.state.factors[name].per
         self.axes = FACTOR_AXES[per]
         lengths = [math.prod(factor_shape(per, shape)) for shape in bucket.shapes]
         self.sums = [device.zeros(length, spec.compute_dtype) for length in lengths]
@@ -58,7 +58,7 @@ def _whole_shape(inputs: StepInputs, index: int) -> tuple[int, ...]:
 
 
 def _sums_table(bucket: Bucket) -> TensorTable:
-    return first_pass(bucket, bucket.table, sums_kernel(bucket.spec))
+    return first_pass(bucket.table, sums_kernel(bucket.spec))
 
 
 class FactorUpdate:
@@ -66,7 +66,7 @@ class FactorUpdate:
 
     def __init__(self, inputs: StepInputs, buckets: Sequence[Bucket]) -> None:
         self._factors = [
-            _Factor(inputs, it, name) for it in buckets for name in it.spec.encoding.factors
+            _Factor(inputs, it, name) for it in buckets for name in it.spec.state.factors
         ]
         self._sum_launches = [
             (alike, executor.bind(list(map(_sums_table, alike))))

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple, cast
 from ..arrays import Array
 from ..kernels.ops import Ops
 from ..rules.hyperparameters import hyper_view
-from ..rules.kernels import StepSpec, matrix_kernel
 from ..rules.rule import matrix_shape
 from ..runtime.executor import Executor, NonFiniteFlag, Operands, Scalars, scalar_rows
 from ..runtime.sharding import ProcessGroup
 from .buckets import Bucket
 from .context import StepContext
 from .inputs import StepInputs
-from .tables import Tensors, add_totals, first_pass, operands_of, pick, rows_of, stack_arrays
+from .kernels import StepSpec, matrix_kernel
+from .tables import add_totals, first_pass, operands_of, pick, rows_of, stack_arrays
 
 #: The elements that a matrix function is given at once, unless one matrix has more. A CPU gains
 #: from batches only while the matrices are small.
@@ -26,7 +26,7 @@ _CPU_BATCH, _GPU_BATCH = 1 << 20, 1 << 25
 class Member(NamedTuple):
     """One of a bucket's tensors."""
 
-    bucket: Tensors
+    bucket: Bucket
     position: int
     whole_shape: tuple[int, ...]
     #: For a shard: its parameter's place in the inputs, how it is cut, and into how many parts.
@@ -118,13 +118,13 @@ class _Run:
     """The launches for the tensors of a batch that are in one bucket."""
 
     def __init__(
-        self, bucket: Tensors, positions: Sequence[int], nonfinite_flag: NonFiniteFlag | None
+        self, bucket: Bucket, positions: Sequence[int], nonfinite_flag: NonFiniteFlag | None
     ) -> None:
         self.bucket, self.positions, self.has_flag = bucket, positions, nonfinite_flag is not None
         self.table = rows_of(bucket.table, positions)
         self.names = [bucket.names[at] for at in positions]
         bind = bucket.executor.bind
-        self.write_terms = bind([first_pass(bucket, self.table, matrix_kernel(bucket.spec))])
+        self.write_terms = bind([first_pass(self.table, matrix_kernel(bucket.spec))])
         self.update = bind([self.table], nonfinite_flag)
 
 

@@ -9,8 +9,8 @@ from ..arrays import Array, dtype_name, size_of
 from ..checks import float_dtype
 from ..gradients.store import GradientSum
 from ..quantization.formats import Sparse
-from ..quantization.gradients import GradientEncoding
-from ..rules.kernels import StepSpec
+from ..quantization.gradients import ArrayGradient
+from ..quantization.weights import weight_encoding
 from ..rules.rule import static_for
 from ..runtime.backend import Scan
 from ..runtime.device import Device, device_of
@@ -22,6 +22,7 @@ from ..state.layout import StateLayout, state_layout
 from ..state.param_state import ParamState
 from ..state.state_dict import check_arrays
 from .inputs import GroupConfig, StepInputs
+from .kernels import StepSpec
 
 
 class BucketKey(NamedTuple):
@@ -34,8 +35,6 @@ class BucketKey(NamedTuple):
     empty: bool
     sparse: Sparse | None
     process_group: ProcessGroup | None
-    #: How the gradient is stored, if it is a `GradientSum`.
-    store: GradientEncoding | None
     offload: Offload | None
     #: Those of the weight and the gradient.
     types: tuple[type, type]
@@ -74,7 +73,7 @@ class CheckedParam:
         memory = self.place.home.backend.memory
         if memory is None or self.key.sparse:
             return state.revision, ()
-        arrays = map(state.__getitem__, self.key.spec.encoding.buffers)
+        arrays = map(state.__getitem__, self.key.spec.state.buffers)
         return state.revision, tuple(map(memory.address, arrays))
 
     def is_prepared(self, state: ParamState | None) -> bool:
@@ -171,20 +170,18 @@ def check_param(
     else:  # A weight that has moved to the host finds an offloaded sum there.
         is_grad_direct = grad.is_direct if grad.device.id == device.id else bool(grad.offload)
     direct = device.direct(param, written=True) and is_grad_direct and not (sparse or empty)
-    encoding = layout.encoding
     spec = StepSpec(
         config.rule,
         static_for(config.rule, config.static, tuple((shard.whole if shard else param).shape)),
-        encoding.format,
-        dtype,
-        dtype_name(grad),
+        layout.encoding,
+        weight_encoding(dtype, layout.encoding.has_residual),
+        store or ArrayGradient(dtype_name(grad)),
         scaled,
-        encoding.has_residual,
     )
     process_group, types = shard.process_group if shard else None, (type(param), type(grad))
     return CheckedParam(
         config,
-        BucketKey(device, spec, direct, empty, sparse, process_group, store, offload, types),
+        BucketKey(device, spec, direct, empty, sparse, process_group, offload, types),
         layout,
         written_extent(device, param, f"parameter {name!r}"),
         shard.part if shard else 0,

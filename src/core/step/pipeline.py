@@ -44,7 +44,7 @@ def decision_stages(
 
 def _first_passes(inputs: StepInputs, buckets: Sequence[Bucket]) -> list[Stage]:
     """The stages that sum over rows, columns or whole tensors, for the rules that need that."""
-    factored = [it for it in buckets if it.spec.encoding.factors]
+    factored = [it for it in buckets if it.spec.state.factors]
     result: list[Stage] = [FactorUpdate(inputs, factored)] if factored else []
     result += stages.norm_stages(buckets)
     measured: dict[tuple[ProcessGroup, int], list[Bucket]] = collections.defaultdict(list)

@@ -92,7 +92,7 @@ def _buckets(inputs: StepInputs, members: Mapping[int, CheckedParam]) -> list[Bu
     buckets = []
     for key, alike in by_key.items():
         scalars = inputs.scalars[inputs.groups[min(alike)]]
-        if key.spec.encoding.scalars:  # Before a kernel is compiled, which takes them on trust.
+        if key.spec.state.scalars:  # Before a kernel is compiled, which takes them on trust.
             _check_own_rule(key, scalars)
         buckets.append(bucket := Bucket(inputs, alike))
         if not bucket.fused:
@@ -148,7 +148,7 @@ class Plan:
         self._maybe_unsafe = [
             (group, it.spec)
             for it in buckets
-            if it.spec.format in MAYBE_UNSAFE
+            if it.spec.state.format in MAYBE_UNSAFE
             for group in set(it.groups)
         ]
         self._control = control = choose_control(inputs, self.mode, buckets)
@@ -193,7 +193,7 @@ class Plan:
         messages = set()
         for group, spec in self._maybe_unsafe:
             hyper = Hyperparameters(spec.static, inputs.scalars[group])
-            messages |= unsafe_format_warnings(spec.rule, hyper, {spec.format})
+            messages |= unsafe_format_warnings(spec.rule, hyper, {spec.state.format})
         return messages
 
     def gather(self, inputs: StepInputs) -> StepContext | None:

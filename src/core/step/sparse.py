@@ -5,18 +5,18 @@ from collections.abc import Mapping
 from ..arrays import Array, Scalar, read_run, size_of
 from ..kernels.kernel import Totals
 from ..quantization.formats import Sparse
-from ..rules.kernels import StepSpec, idle_kernel, step_kernel
 from ..runtime.batches import run_one
 from ..runtime.device import Device
 from ..runtime.sparse import Entries, index_dtype, look_up, nonzero, put, union
 from ..state.convert import significant
+from .kernels import StepSpec, idle_kernel, step_kernel
 
 
 def _when_idle(device: Device, spec: StepSpec, scalars: Mapping[str, Scalar]) -> tuple[bool, bool]:
     """Whether an element with no gradient and no state moves, and whether it gains state."""
     xp = device.xp
-    exact = StepSpec(
-        spec.rule, spec.static, spec.format, spec.compute_dtype, spec.compute_dtype, spec.scaled
+    exact = StepSpec.for_arrays(
+        spec.rule, spec.static, spec.state.format, spec.compute_dtype, spec.scaled
     )
     before = xp.asarray(
         [1.0, -3e4, 7e-3], dtype=getattr(xp, spec.compute_dtype), device=device.native
@@ -24,7 +24,7 @@ def _when_idle(device: Device, spec: StepSpec, scalars: Mapping[str, Scalar]) ->
     arrays = {name: device.zeros(3, buffer.element) for name, buffer in exact.buffers().items()}
     arrays["param"] = device.copy(before)
     run_one(device, step_kernel(exact), arrays, 3, scalars)
-    gains = any(bool(xp.any(arrays[name] != 0)) for name in spec.encoding.states)
+    gains = any(bool(xp.any(arrays[name] != 0)) for name in spec.state.states)
     return bool(xp.any(arrays["param"] != before)), gains
 
 
@@ -51,9 +51,7 @@ def step_sparse(
         zeros = xp.zeros((count,), dtype=entries.values.dtype, device=device.native)
         return look_up(xp, entries, active, zeros)
 
-    arrays = {
-        name: spread(Entries(stored["indices"], stored[name])) for name in spec.encoding.states
-    }
+    arrays = {name: spread(Entries(stored["indices"], stored[name])) for name in spec.state.states}
     arrays |= {"param": xp.take(read_run(xp, param, 0, size), active), "grad": spread(given)}
     totals = run_one(device, step_kernel(spec), arrays, count, scalars, key)
     whole = {"param": param}
@@ -62,8 +60,8 @@ def step_sparse(
     updated = put(device, whole["param"], Entries(active, arrays["param"]))
     stored["param"] = device.scatter(updated, stored["param"])
 
-    if spec.encoding.states:
-        kept = significant(device, spec.encoding, arrays, format.threshold)
-        stored.update({name: arrays[name][kept] for name in spec.encoding.states})
+    if spec.state.states:
+        kept = significant(device, spec.state, arrays, format.threshold)
+        stored.update({name: arrays[name][kept] for name in spec.state.states})
         stored["indices"] = active[kept]
     return totals

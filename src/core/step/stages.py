@@ -9,15 +9,15 @@ from ..errors import warn
 from ..gradients.norm import format_names, nonfinite_names
 from ..gradients.store import stack_factors
 from ..kernels.ops import is_number
-from ..rules.kernels import norms_kernel
 from ..runtime.device import to_host
 from ..runtime.executor import DeviceCounter, Executor, NonFiniteFlag, scalar_rows
 from ..runtime.sharding import ProcessGroup
 from .buckets import Bucket
 from .context import Stage, StepContext
+from .kernels import norms_kernel
 from .matrices import MatrixUpdate, Member, batches
 from .sparse import step_sparse
-from .tables import Tensors, add_totals, by_executor, first_pass
+from .tables import add_totals, by_executor, first_pass
 
 MASKED = "those elements were left as they were"
 
@@ -54,9 +54,9 @@ class TensorFactors:
 class TensorNorms:
     """Sums the squares of a rule's `norms` over each tensor. The update takes them as scalars."""
 
-    def __init__(self, executor: Executor, buckets: Sequence[Tensors]) -> None:
+    def __init__(self, executor: Executor, buckets: Sequence[Bucket]) -> None:
         self._executor, self._buckets = executor, buckets
-        self._tables = [first_pass(it, it.table, norms_kernel(it.spec)) for it in buckets]
+        self._tables = [first_pass(it.table, norms_kernel(it.spec)) for it in buckets]
         self._launch = executor.bind(self._tables)
 
     def __call__(self, context: StepContext) -> None:
@@ -102,7 +102,7 @@ class Update:
     def __init__(
         self,
         executor: Executor,
-        buckets: Sequence[Tensors],
+        buckets: Sequence[Bucket],
         nonfinite_flag: NonFiniteFlag | None = None,
         counter: DeviceCounter | None = None,
     ) -> None:
@@ -116,14 +116,14 @@ class Update:
             add_totals(context, bucket.names, totals, self._has_flag)
 
 
-def norm_stages(buckets: Sequence[Tensors]) -> list[Stage]:
+def norm_stages(buckets: Sequence[Bucket]) -> list[Stage]:
     """The first pass of the rules that have `norms`."""
     measured = [it for it in buckets if it.spec.norms]
     return list(itertools.starmap(TensorNorms, by_executor(measured).items()))
 
 
 def update_stages(
-    buckets: Sequence[Tensors],
+    buckets: Sequence[Bucket],
     flag_for: Callable[[Executor], NonFiniteFlag | None] = lambda _: None,
     counter: tuple[Executor, DeviceCounter] | None = None,
     sharded: Sequence[Member] = (),

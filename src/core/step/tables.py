@@ -3,40 +3,26 @@
 import collections
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from array_api_compat import array_namespace
 
 from ..arrays import Array
-from ..gradients.kernels import reading_store
 from ..kernels.kernel import Kernel, Totals
-from ..quantization.gradients import GradientEncoding
-from ..rules.kernels import StepSpec
 from ..runtime.executor import Executor, Operands, TensorTable
+from .buckets import Bucket
 from .context import NamedTotals, StepContext
 
 
-class Tensors(Protocol):
-    """What the rule's own stages need of a bucket. The JAX front end has its own kind."""
-
-    executor: Executor
-    spec: StepSpec
-    store: GradientEncoding | None
-    table: TensorTable
-    names: list[str]
-    shapes: list[tuple[int, ...]]
-
-
-def by_executor(buckets: Sequence[Any]) -> dict[Executor, list[Any]]:
+def by_executor(buckets: Sequence[Bucket]) -> dict[Executor, list[Bucket]]:
     grouped = collections.defaultdict(list)
     for bucket in buckets:
         grouped[bucket.executor].append(bucket)
     return grouped
 
 
-def first_pass(bucket: Tensors, table: TensorTable, kernel: Kernel) -> TensorTable:
+def first_pass(table: TensorTable, kernel: Kernel) -> TensorTable:
     """The table for a kernel that reads a step's operands before the update."""
-    kernel = reading_store(kernel, bucket.store)
     # Copying in pieces would change the order of its sums.
     return dataclasses.replace(table, kernel=kernel, advances=False, copied=())
 

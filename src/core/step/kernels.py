@@ -1,4 +1,4 @@
-"""The kernels of an optimizer step: decode the state, apply the rule, round and encode."""
+"""The kernels of an optimizer step: decode the operands, apply the rule, round and encode."""
 
 import dataclasses
 import functools
@@ -7,15 +7,17 @@ from dataclasses import dataclass
 
 from ..arrays import Array, Scalar
 from ..kernels.kernel import Buffer, Function, Kernel
-from ..kernels.norms import compute_dtype, norm_from, rescaled, square_names, squares
+from ..kernels.norms import norm_from, rescaled, square_names, squares
 from ..kernels.ops import Ops
 from ..quantization.corrections import StateUpdate
-from ..quantization.formats import with_residual
+from ..quantization.formats import EMA
+from ..quantization.gradients import ArrayGradient, GradientEncoding
 from ..quantization.rounding import TICKS, Dither
 from ..quantization.state_encoding import StateEncoding
-from ..quantization.weights import WeightEncoding, weight_encoding
-from .hyperparameters import Hyper, StaticConfig, hyper_view
-from .rule import FactorUpdate, Moments, Rule, Term, norm_terms
+from ..quantization.weights import WeightEncoding
+from ..rules.ema import update_ema
+from ..rules.hyperparameters import Hyper, StaticConfig, hyper_view
+from ..rules.rule import FactorUpdate, Moments, Rule, Term, norm_terms
 
 Inputs = Mapping[str, Array]
 Scalars = Mapping[str, Scalar]
@@ -27,22 +29,19 @@ class StepSpec:
 
     rule: Rule
     static: StaticConfig
-    format: str
-    param: str = "float32"
-    grad: str = "float32"
+    state: StateEncoding
+    weights: WeightEncoding
+    gradient: ArrayGradient | GradientEncoding
     #: Whether gradients are multiplied by the scalar "factor" as they are read.
     scaled: bool = False
-    #: Whether the state has a residual that makes each 16-bit weight a 24-bit one.
-    master: bool = False
 
-    @functools.cached_property
-    def encoding(self) -> StateEncoding:
-        states = self.static.states
-        return StateEncoding(self.format, with_residual(states) if self.master else states)
-
-    @functools.cached_property
-    def weights(self) -> WeightEncoding:
-        return weight_encoding(self.param, self.master)
+    @classmethod
+    def for_arrays(
+        cls, rule: Rule, static: StaticConfig, format: str, dtype: str, scaled: bool = False
+    ) -> "StepSpec":
+        """The step whose weights and gradients are plain arrays of one dtype."""
+        state = StateEncoding(format, static.states)
+        return cls(rule, static, state, WeightEncoding(dtype), ArrayGradient(dtype), scaled)
 
     @functools.cached_property
     def norms(self) -> Mapping[str, Term]:
@@ -51,14 +50,10 @@ class StepSpec:
     @property
     def compute_dtype(self) -> str:
         """The dtype that the rule computes in."""
-        return compute_dtype(self.param)
+        return self.weights.compute_dtype
 
     def buffers(self, read_only: bool = False) -> dict[str, Buffer]:
-        buffers = {
-            "param": Buffer(self.param, role="weight"),
-            "grad": Buffer(self.grad, access="read", role="gradient"),
-        }
-        buffers |= self.encoding.buffers
+        buffers = self.weights.buffers | self.gradient.buffers | self.state.buffers
         if read_only:
             return {name: dataclasses.replace(b, access="read") for name, b in buffers.items()}
         return buffers
@@ -66,10 +61,12 @@ class StepSpec:
     def operands(
         self, ops: Ops, inputs: Inputs, scalars: Scalars
     ) -> tuple[Array, Array, Moments, Hyper]:
-        """What the rule's functions take after `xp`."""
+        """Decode the arguments that the rule's functions take after `xp`."""
         h = hyper_view(ops, self.rule, self.static, scalars)
-        grad = rescaled(ops, inputs["grad"], scalars["factor"]) if self.scaled else inputs["grad"]
-        state = self.encoding.decode(ops, inputs) | {it: inputs[it] for it in self.encoding.factors}
+        grad = self.gradient.decode(ops, inputs)
+        grad = rescaled(ops, grad, scalars["factor"]) if self.scaled else grad
+        state = self.state.decode(ops, inputs) | {it: inputs[it] for it in self.state.factors}
+        state.pop(EMA, None)  # The option owns it, and the rule does not see it.
         state = {name: ops.convert(value, self.compute_dtype) for name, value in state.items()}
         param = self.weights.decode(ops, inputs)
         for name, initial in self.static.initial:
@@ -85,12 +82,12 @@ def _norm(spec: StepSpec, ops: Ops, name: str, scalars: Scalars) -> Scalar:
 
 
 def _step(spec: StepSpec, ops: Ops, inputs: Inputs, scalars: Scalars) -> dict[str, Array]:
-    rule, encoding = spec.rule, spec.encoding
+    rule, encoding = spec.rule, spec.state
     param, grad, old, h = spec.operands(ops, inputs, scalars)
     h.norms = {name: _norm(spec, ops, name, scalars) for name in spec.norms}
     h.matrix = inputs.get("matrix")
     new_param, new = rule.update(ops, param, grad, old, h)
-    old = {name: old[name] for name in encoding.states}
+    old = {name: old[name] for name in encoding.rule_states}
     if new.keys() != old.keys():
         raise ValueError(
             f"rule {rule.name!r} returned the states {list(new)}; expected {list(old)}"
@@ -105,8 +102,13 @@ def _step(spec: StepSpec, ops: Ops, inputs: Inputs, scalars: Scalars) -> dict[st
     checks += [ops.sqrt(x) if encoding.is_root(name) else x for name, x in new.items()]
     finite = ops.all_finite(*checks)
 
-    *dithers, for_weights = Dither.streams(ops, h.step % TICKS, encoding.block, len(old) + 1)
-    weights = spec.weights.encode(ops, new_param, for_weights)
+    # The average's stream comes last, so that keeping one changes no other rounding.
+    dithers = Dither.streams(ops, h.step % TICKS, encoding.block, len(encoding.states) + 1)
+    weights = spec.weights.encode(ops, new_param, dithers.pop(len(old)))
+    if EMA in encoding.states:
+        old[EMA] = ops.convert(encoding.decode(ops, inputs)[EMA], spec.compute_dtype)
+        change = spec.weights.decode(ops, weights) - param
+        new[EMA] = ops.convert(update_ema(old[EMA], change, scalars["ema"]), encoding.dtype)
     old = {name: ops.convert(value, encoding.dtype) for name, value in old.items()}
     new = {name: ops.where(finite, new[name], old[name]) for name in new} | scalar_states
     offset, decays = h.offset if rule.offset else None, rule.decays(h) if rule.decays else {}
@@ -148,9 +150,11 @@ def step_kernel(spec: StepSpec) -> Kernel:
     buffers = spec.buffers()
     if spec.rule.matrix:
         buffers["matrix"] = Buffer(spec.compute_dtype, access="read", role="scratch")
-    name = f"{spec.rule.name} with {spec.format} state and {spec.param} weights"
+    name = f"{spec.rule.name} with {spec.state.format} state and {spec.weights.dtype} weights"
+    if isinstance(spec.gradient, GradientEncoding):
+        name += f" from {spec.gradient.format} sums"
     function = functools.partial(_step, spec)
-    return Kernel(name, function, buffers, spec.encoding.block, ("nonfinite",), flush=True)
+    return Kernel(name, function, buffers, spec.state.block, ("nonfinite",), flush=True)
 
 
 def _first_pass(
@@ -162,7 +166,7 @@ def _first_pass(
     buffers = spec.buffers(read_only=True) | dict(written)
     function = function or functools.partial(_norms_and_matrix, spec)
     name = f"the first pass of {step_kernel(spec).name}"
-    return Kernel(name, function, buffers, spec.encoding.block, totals, flush=True)
+    return Kernel(name, function, buffers, spec.state.block, totals, flush=True)
 
 
 @functools.cache
@@ -186,7 +190,7 @@ def sum_name(factor: str) -> str:
 @functools.cache
 def sums_kernel(spec: StepSpec) -> Kernel:
     """A pass before the step that sums each factored state's term along its axes."""
-    factors = spec.encoding.factors
+    factors = spec.state.factors
     terms = {sum_name(name): spec.rule.factors[name][0] for name in factors}
     sums = {
         sum_name(name): Buffer(spec.compute_dtype, it.per, "write", "scratch")
@@ -197,7 +201,7 @@ def sums_kernel(spec: StepSpec) -> Kernel:
 
 def factor_kernel(spec: StepSpec, name: str) -> Kernel:
     """Updates the "entries" of a factored state from their "sums", each of so many "terms"."""
-    update, dtypes = spec.rule.factors[name][1], (spec.encoding.dtype, spec.compute_dtype)
+    update, dtypes = spec.rule.factors[name][1], (spec.state.dtype, spec.compute_dtype)
     return _factor_kernel(spec.rule, spec.static, update, *dtypes)
 
 
@@ -223,10 +227,4 @@ def idle_kernel(spec: StepSpec) -> Kernel:
         return _step(spec, ops, {**zeros, **inputs}, scalars)
 
     name = f"the idle part of {step_kernel(spec).name}"
-    return Kernel(
-        name,
-        function,
-        {"param": Buffer(spec.param, role="weight")},
-        spec.encoding.block,
-        flush=True,
-    )
+    return Kernel(name, function, spec.weights.buffers, spec.state.block, flush=True)
