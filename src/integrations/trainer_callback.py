@@ -9,7 +9,7 @@ from transformers import Trainer, TrainerCallback
 
 from ..core.gradients.store import GradientFormat
 from ..optim import MuonAdamW, Optimizer
-from ..optim.hooks.accumulation import accumulation_hooks_on
+from ..optim.hooks.base import hooks_on
 from ..optim.parameters import Group
 from .training_arguments import optimizer_arguments, original_arguments, without_clipping
 
@@ -83,7 +83,7 @@ class SlimstepCallback(TrainerCallback):  # type: ignore[misc]
         state.stateful_callbacks[_MARK] = {}
         self._unclipped, model = without_clipping(self._trainer.args), objects["model"]
         for param in model.parameters():  # An exception may have left another trainer's store.
-            if hooks := accumulation_hooks_on(param):
+            if (hooks := hooks_on(param)) and hooks.optimizer != self._optimizer:
                 hooks.remove()
         if self._gradients is not None:
             offload = self._options.get("offload")

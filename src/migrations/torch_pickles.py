@@ -16,6 +16,7 @@ def upgrade_torch_fields(rule: Rule, fields: dict[str, Any]) -> dict[str, Any]:
         fields = fields | {"_passed_here": changed}
     state_options = {name: DEFAULT_OPTIONS.get(name) for name in STATE_OPTIONS}
     step_options = {name: DEFAULT_OPTIONS.get(name) for name in STEP_OPTIONS}
+    fields = {"_gradients": None} | fields
     return step_options | fields | {"_state_options": state_options | fields["_state_options"]}
 
 

@@ -9,9 +9,10 @@ from typing import Any, Literal
 import torch
 from torch.optim.optimizer import ParamsT
 
+from ..core.checks import is_count
 from ..core.constructors import declare_signature, name_arguments, with_defaults
-from ..core.driver import Driver
-from ..core.gradients.store import GradientFormat, GradientStore
+from ..core.driver import Driver, Parameter
+from ..core.gradients.store import GradientFormat
 from ..core.groups import ResolvedGroup
 from ..core.locks import FIRST_USE_LOCK
 from ..core.options import STATE_OPTIONS, STEP_OPTIONS, StepOptions
@@ -27,7 +28,6 @@ from ..core.runtime.executor import Scalars
 from ..core.state.convert import decode_state
 from ..core.state.estimate import MemoryEstimate
 from ..core.state.param_state import ParamState
-from ..core.step.engine import Engine
 from ..core.step.inputs import GroupConfig, StepInputs
 from ..migrations.torch_pickles import upgrade_torch_fields
 from . import meta_tensors
@@ -46,6 +46,8 @@ from .group_rules import (
 )
 from .hooks.accumulation import AccumulationHooks
 from .hooks.backward import BackwardHooks
+from .hooks.base import Hooks
+from .hooks.placeholder import gradients_for_step
 from .hooks.step_gate import StepGate
 from .options import (
     TorchOptions,
@@ -57,6 +59,7 @@ from .options import (
 from .parameters import (
     describe_parameter,
     distinct_parameters,
+    gradient_dtype,
     list_parameters,
     look_up_states,
     names_by_group,
@@ -96,10 +99,12 @@ class Optimizer(torch.optim.Optimizer, Driver):
         self._state_config(given)
         self._rules = GroupRules(self.rule)
         self._start(0)
+        self._gradients: GradientFormat | None = given["gradients"]
         defaults = {name: given[name] for name in default_hyperparameters(self.rule)}
         super().__init__(params, defaults | metadata(self.rule))
         self._check_state_names()
         self._check_arguments_are_used()
+        self._start_store()
 
     def _check_arguments_are_used(self) -> None:
         refuse_unused_arguments(self.rule, self.defaults, [it for it, _ in self._resolve_groups()])
@@ -109,9 +114,24 @@ class Optimizer(torch.optim.Optimizer, Driver):
         self._has_stepped, self._dropped_steps = False, DroppedSteps()
         super()._start(step_count)
         self._gate = StepGate(self._engine.lock)
-        self._backward_hooks: BackwardHooks | AccumulationHooks | None = None
+        self._last_hooks: Hooks[Any] | None = None
         #: Whether it has been given any of a model's own parameters, and not only plain tensors.
         self._had_parameters = False
+
+    def _start_store(self) -> None:
+        if self._gradients is not None:
+            self._last_hooks = AccumulationHooks(
+                self, self._engine, self._gradients, self._state_config, {}, empties_at_step=False
+            )
+
+    @property
+    def gradients(self) -> GradientFormat | None:
+        """The format of the gradient store that the constructor was asked for."""
+        return self._gradients
+
+    @property
+    def _backward_hooks(self) -> Hooks[Any] | None:
+        return hooks if (hooks := self._last_hooks) and hooks.is_active else None
 
     @property
     def _state_defaults(self) -> Mapping[str, Any]:
@@ -146,7 +166,12 @@ class Optimizer(torch.optim.Optimizer, Driver):
             param_group.update(group)
             group = param_group
         self._rules.remember(rule)
-        return self.param_groups.append(group)
+        self.param_groups.append(group)
+        try:
+            return self._backward_hooks.refresh() if self._backward_hooks else None
+        except BaseException:
+            self.param_groups.pop()
+            raise
 
     def _check_parameters(self, rule: Rule, static: StaticConfig, group: dict[str, Any]) -> None:
         nearest = self._nearest or group.get("bf16_stochastic_round") is False
@@ -179,7 +204,7 @@ class Optimizer(torch.optim.Optimizer, Driver):
             refuse_frozen_schedules(self.param_groups, self.backend)
         with self._engine.lock:
             if self._backward_hooks:
-                self._backward_hooks._finish_step(self._step_all)
+                self._backward_hooks.step(self._step_all)
             else:
                 self._step_all()
             self._standstill.count((self._rules.of(it), it) for it in self.param_groups)
@@ -190,27 +215,27 @@ class Optimizer(torch.optim.Optimizer, Driver):
         self._dropped_steps.note_zero_grad(self.param_groups)
         super().zero_grad(set_to_none)
 
-    def _step_all(self, sums: list[Any] | None = None, divisor: float | None = None) -> None:
-        groups = self.param_groups
-        self._apply(self._engine, *list_parameters(groups), range(len(groups)), sums, divisor)
+    def _step_all(self) -> None:
+        self._apply(*list_parameters(self.param_groups), range(len(self.param_groups)))
+
+    def _step_one(self, name: str, param: Any, group: int) -> None:
+        self._apply([name], [param], [0], [group], part=id(param))
 
     def _apply(
         self,
-        engine: Engine,
         names: list[str],
         params: list[Any],
         groups: list[int],
         group_numbers: Sequence[int],
-        sums: list[Any] | None = None,
-        divisor: float | None = None,
+        part: int | None = None,
     ) -> None:
         """Step some parameters, under the lock. `groups` has each one's index into `group_numbers`.
 
-        With a gradient store, the gradients are `sums` over `divisor`.
+        With a key as `part`, they are updated ahead of the `step()` that counts them.
         """
         if torch.is_inference_mode_enabled():  # State made in it could not be written outside.
             with torch.inference_mode(False):
-                return self._apply(engine, names, params, groups, group_numbers, sums, divisor)
+                return self._apply(names, params, groups, group_numbers, part)
         options = StepOptions.of(self)
         configs, scalars = map(list, zip(*map(self._read_numbered_group, group_numbers)))
         if not self._has_stepped:  # The model may have been wrapped since the optimizer was made.
@@ -223,21 +248,23 @@ class Optimizer(torch.optim.Optimizer, Driver):
                 states[index] = self._own_state(
                     name, param, self.param_groups[group_numbers[group]]
                 )
-        grads, parts, shards = sums or list(map(_GRAD, params)), list(params), None
+        grads, parts, shards = list(map(_GRAD, params)), list(params), None
         if not meta_tensors.are_plain(params):
             meta_tensors.refuse_untrainable(names, params, grads)
             shards = list(map(sharding.shard_of, params)) if sharding.any_dtensor(params) else None
             parts = list(map(sharding.to_local, params))
-            grads = list(sums or map(sharding.shard_like, grads, params))
+            grads = list(map(sharding.shard_like, grads, params))
             torch.autograd.graph.increment_version([p for p in params if p.grad is not None])
             for index, (name, param, group) in enumerate(zip(names, params, groups)):
                 if grads[index] is not None and meta_tensors.is_meta_or_fake(parts[index]):
                     self._step_meta(name, param, states[index], configs[group])
                     grads[index] = None
+        stored = gradients_for_step(grads)
+        has_store = stored is not grads or isinstance(self._backward_hooks, AccumulationHooks)
         inputs = StepInputs(
             names=names,
             params=parts,
-            grads=grads if sums else unwrap_gradients(names, grads),
+            grads=unwrap_gradients(names, stored),
             states=states,
             groups=groups,
             shards=shards,
@@ -245,9 +272,9 @@ class Optimizer(torch.optim.Optimizer, Driver):
             scalars=scalars,
             options=options,
             store=lambda index, state: self._store_state(params[index], state),
-            divisor=divisor,
+            divisor=1.0 if has_store else None,
         )
-        engine.step(inputs)
+        self._engine.step(inputs, part)
         return None
 
     def _step_meta(
@@ -297,8 +324,10 @@ class Optimizer(torch.optim.Optimizer, Driver):
         Still call `step()` after each backward: it counts the step, for schedulers and hooks.
         """
         self._refuse_second_hooks()
-        self._backward_hooks = BackwardHooks(self)
-        return self._backward_hooks
+        self._last_hooks = hooks = BackwardHooks(
+            self, self._engine, self._gate, self._step_one, self._allocate_offloaded
+        )
+        return hooks
 
     def accumulate_in_backward(
         self,
@@ -320,8 +349,11 @@ class Optimizer(torch.optim.Optimizer, Driver):
         self._refuse_second_hooks()
         if offload == "disk" and offload_dir is None:
             offload_dir = self._state_options["offload_dir"]
-        self._backward_hooks = AccumulationHooks(self, GradientStore(format, offload, offload_dir))
-        return self._backward_hooks
+        placement = {"offload": offload, "offload_dir": offload_dir}
+        self._last_hooks = hooks = AccumulationHooks(
+            self, self._engine, format, self._state_config, placement, empties_at_step=True
+        )
+        return hooks
 
     def _refuse_second_hooks(self) -> None:
         if hooks := self._backward_hooks:
@@ -336,14 +368,24 @@ class Optimizer(torch.optim.Optimizer, Driver):
             for param, state in states.items():
                 self._store_state(param, state)
 
-    def estimate_memory(self) -> MemoryEstimate:
+    def estimate_memory(self, *, micro_batches: int = 1) -> MemoryEstimate:
         """This process's bytes of weights, gradients, state and offloaded arrays, once it trains.
 
         It allocates nothing, and works on meta tensors. Call it under `accumulate_in_backward` or
         `step_in_backward` to count their gradients.
+
+        Args:
+            micro_batches: The backward passes to a step. Past 32, an int8 store takes a byte more.
         """
-        hooks, parameters = self._backward_hooks, distinct_parameters(self.param_groups)
-        return self._estimate(parameters, (lambda it: hooks._estimate(it.key)) if hooks else None)
+        if not is_count(micro_batches) or micro_batches < 1:
+            raise ValueError(f"micro_batches must be an integer >= 1, got {micro_batches!r}")
+
+        def estimate_gradient(it: Parameter) -> MemoryEstimate:
+            if self._backward_hooks:
+                return self._backward_hooks.estimate(it.key, micro_batches)
+            return MemoryEstimate(gradients=it.array.numel() * gradient_dtype(it.key).itemsize)
+
+        return self._estimate(distinct_parameters(self.param_groups), estimate_gradient)
 
     def moments(self, param: torch.Tensor | str) -> dict[str, torch.Tensor]:
         """A parameter's state by name ("m", "v"), decoded. For a DTensor, this process's shard."""
@@ -401,7 +443,7 @@ class Optimizer(torch.optim.Optimizer, Driver):
     def __getstate__(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in (*STEP_OPTIONS, "_state_options", "_nearest")}
         own |= {"_brought_rules": self._rules.brought, "_passed": self._passed}
-        own["_had_parameters"] = self._had_parameters
+        own |= {"_had_parameters": self._had_parameters, "_gradients": self._gradients}
         return {**super().__getstate__(), **own, "_step_count_when_saved": self.step_count}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -412,4 +454,5 @@ class Optimizer(torch.optim.Optimizer, Driver):
             vars(self)["rule"] = other
         self._rules = GroupRules(self.rule, state.pop("_brought_rules"))
         self._start(state.pop("_step_count_when_saved"))
-        return super().__setstate__(state)
+        super().__setstate__(state)
+        return self._start_store()

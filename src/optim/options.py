@@ -2,22 +2,31 @@
 
 from collections.abc import Mapping
 from inspect import Parameter
-from typing import Any
+from typing import Annotated, Any
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from ..core.checks import as_flag
 from ..core.constructors import hyperparameters_of
-from ..core.options import DEFAULT_OPTIONS, STEP_OPTIONS, Options
+from ..core.gradients.store import GradientFormat
+from ..core.options import DEFAULT_OPTIONS, STEP_OPTIONS, Option, Options
 from ..core.quantization.formats import FORMATS
 from ..core.rules import RULES, is_builtin
 from ..core.rules.rule import Rule
 
 
 class TorchOptions(Options, total=False):
-    """The common options, and those of other libraries that are honoured or checked."""
+    """The common options, the gradient store, and other libraries' that are honoured or checked."""
 
+    gradients: Annotated[
+        GradientFormat | None,
+        Option(
+            None,
+            'Keeps gradients in a store of this format, "int8", "bf16" or "fp32": each is added to '
+            "it and freed as soon as backward has made it. `offload` moves the store too.",
+        ),
+    ]
     foreach: bool | None
     fused: bool | None
     differentiable: bool
@@ -68,12 +77,12 @@ _FIXED: dict[str, tuple[Any, str]] = {
 #: Keys of another library's parameter groups that mean nothing once they have been checked.
 FOREIGN_KEYS = (*_HINTS, *_FIXED, "decoupled_weight_decay", "is_paged")
 #: Options of the whole optimizer that a group may repeat, as ZeroRedundancyOptimizer's groups do.
-_REPEATABLE = ("backend", "seed", "capturable")
+_REPEATABLE = ("backend", "seed", "capturable", "gradients")
 
 
 def check_step_options(optimizer: object, group: Mapping[str, Any]) -> None:
     """Raise if a group sets an option that only the whole optimizer can have."""
-    for name in STEP_OPTIONS:
+    for name in (*STEP_OPTIONS, "gradients"):
         allowed = getattr(optimizer, name) if name in _REPEATABLE else DEFAULT_OPTIONS.get(name)
         if group.get(name, allowed) != allowed:
             raise ValueError(

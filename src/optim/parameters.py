@@ -5,6 +5,8 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from ..core.driver import Parameter
 from .distributed.sharding import shard_of, to_local
 
@@ -51,6 +53,12 @@ def list_parameters(param_groups: Sequence[Group]) -> Parameters:
 def describe_parameter(name: str, param: Any, group: int = 0) -> Parameter:
     """A parameter as the driver takes it."""
     return Parameter(param, name, group, to_local(param), shard_of(param), param.requires_grad)
+
+
+def gradient_dtype(param: Any) -> torch.dtype:
+    """The dtype of a parameter's gradient, which torch 2.10 lets `grad_dtype` choose."""
+    dtype: torch.dtype = (param.is_leaf and getattr(param, "grad_dtype", None)) or param.dtype
+    return dtype
 
 
 def distinct_parameters(param_groups: Sequence[Group]) -> list[Parameter]:

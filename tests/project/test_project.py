@@ -60,7 +60,7 @@ def test_the_public_names_are_promises():
     )
     base = slimstep.optim.Optimizer.__base__
     assert own(slimstep.optim.AdamW, base) == shared | names(
-        "accumulate_in_backward step_in_backward torch_state_dict"
+        "accumulate_in_backward gradients step_in_backward torch_state_dict"
     )
 
 

@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 import slimstep.optim as slim
 from slimstep import Sparse
 from slimstep.optim.distributed.sharding import join_shards, shard_like
-from slimstep.optim.hooks.placeholder import make_placeholder
+from slimstep.optim.hooks.placeholder import Source, blank_like, placeholder_for
 
 #: Uneven shards, empty shards, whole blocks, odd narrow rows, a vector, and float32 state.
 SHAPES = [(5, 1300), (1, 8192), (6, 1024), (301, 15), (4099,), (3,)]
@@ -178,10 +178,11 @@ def what_cannot_be_sharded_is_refused():
     model = sharded([(6, 8)])
     with pytest.raises(ValueError, match="sharded parameter cannot use Sparse"):
         train(model, slim.AdamW(model.parameters(), state=Sparse(), min_size=0), [0])
-    optimizer = slim.AdamW(nn.parallel.DistributedDataParallel(Model()).parameters())
+    model = nn.parallel.DistributedDataParallel(Model())
+    optimizer = slim.AdamW(model.parameters())
     for start in (optimizer.step_in_backward, lambda: optimizer.accumulate_in_backward("int8")):
-        with pytest.raises(ValueError, match=r"several processes.*DDP.*fully_shard"):
-            start()
+        with start(), pytest.raises(ValueError, match=r"(?s)DistributedDataParallel.*fully_shard"):
+            model(0)
 
 
 def shards_step_during_backward(name):
@@ -205,8 +206,6 @@ def shards_accumulate_during_backward(format):
             for batch in range(3):
                 factor = torch.inf if (step, batch, dist.get_rank()) == (0, 0, 1) else 1.0
                 scaler.scale(model(10 * step + 2 * batch + dist.get_rank()) * factor).backward()
-            with pytest.raises(RuntimeError, match="max_grad_norm"):
-                nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             scaler.step(optimizer), scaler.update()
     for step in (1, 2):
         sum(reference(10 * step + batch) / 2 for batch in range(6)).backward()
@@ -239,7 +238,8 @@ def host_shards_stay_on_the_host():
     """As offloaded state does beside a mesh of GPUs."""
     param, part = next(sharded([(4, 3)]).parameters()), torch.ones(2, 3)
     with mock.patch.object(type(mesh()), "device_type", "cuda"):
-        joined, placeholder = join_shards(part, param, (4, 3)), make_placeholder(param, None)
+        joined = join_shards(part, param, (4, 3))
+        placeholder = placeholder_for(param, Source(blank_like(part)))
     assert joined.to_local().data_ptr() == part.data_ptr() and joined.shape == (4, 3)
     assert placeholder.is_cpu and placeholder.shape == (4, 3)
 

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import optax
 import orbax.checkpoint as ocp
 from flax import serialization
 
-import optax
 import slimstep as ss
 import slimstep.jax
 

@@ -129,7 +129,7 @@ def test_zeroing_in_place_empties_the_store(owner):
 
 
 def test_each_gradient_is_freed_before_the_next_is_made():
-    model, _, _ = started("int8")
+    model, _optimizer, _ = started("int8")
     seen, alive = [], []
 
     def watch(grad):
@@ -187,26 +187,6 @@ def test_distinct_parameters_over_one_weight_take_one_step():
             loss().backward(), optimizer.step(), optimizer.zero_grad()
         results.append(first.unique().tolist())
     assert results == [[-4.0], [-4.0]]
-
-
-@pytest.mark.parametrize(
-    "use",
-    [
-        lambda model: nn.utils.clip_grad_norm_(model.parameters(), 1.0),
-        lambda model: nn.utils.clip_grad_value_(model.parameters(), 1.0),
-        lambda model: model.layer.weight.grad.div_(2),
-        lambda model: model.layer.weight.grad.add_(1.0),
-        lambda model: model(1).backward(create_graph=True),
-    ],
-)
-@pytest.mark.filterwarnings("ignore:Using backward")
-def test_reading_or_changing_a_freed_gradient_is_refused(use):
-    model, optimizer, _ = started()
-    model(0).backward()
-    with pytest.raises(RuntimeError, match="max_grad_norm"):
-        use(model)
-    optimizer.step()
-    assert_same_movement(model, torch_run([[0]])[0])
 
 
 def test_what_cannot_work_is_refused_at_the_start():

@@ -28,7 +28,9 @@ class _Optimizer(Protocol):
     _engine: Engine
     _gate: StepGate
     _rules: GroupRules
-    _backward_hooks: Any
+
+    @property
+    def _backward_hooks(self) -> Any: ...
 
     def register_state_dict_post_hook(self, hook: Any, prepend: bool = ...) -> Any: ...
 
@@ -120,7 +122,7 @@ def load(
         optimizer.state.update(loading.finish())
         optimizer._engine.reset(loading.step_count)
         if optimizer._backward_hooks:
-            optimizer._backward_hooks._reset()
+            optimizer._backward_hooks.reset()
 
     if not isinstance(state_dict, Mapping):
         raise CheckpointError(

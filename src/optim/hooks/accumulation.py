@@ -1,15 +1,14 @@
 """Summing gradients in the optimizer's own store during backward, so that each is freed at once."""
 
-import functools
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from ...core.arrays import dtype_name
-from ...core.gradients.store import GradientStore, GradientSum, SumLayout, count_nonfinite
-from ...core.locks import fork_safe_lock
+from ...core.arrays import Scalar, dtype_name
+from ...core.gradients.store import GradientFormat, GradientStore, GradientSum, SumLayout
 from ...core.options import StateConfig
 from ...core.quantization.formats import Sparse
 from ...core.quantization.rounding import noise_key
@@ -19,206 +18,207 @@ from ...core.state.estimate import MemoryEstimate
 from ...core.step.engine import Engine
 from ...core.step.signals import DeferredSignals
 from ..distributed.sharding import join_shards, shard_like, shard_of, to_local
-from ..parameters import Group, list_parameters
-from .placeholder import make_placeholder, refresh_placeholder, refuse_replicas
-
-_ACTION = "accumulating during backward"
-#: The hooks that are on each parameter, by its id. They keep it alive, so the id stays its own.
-_hooks_by_param: "weakref.WeakValueDictionary[int, AccumulationHooks]" = (
-    weakref.WeakValueDictionary()
-)
+from ..parameters import gradient_dtype
+from .base import HookedParameter, Hooks, hooks_on, weakly
+from .placeholder import Placeholder, outside_inference_mode, placeholder_for
+from .stored_gradient import DecodedGradients, StoredGradient
 
 
-def accumulation_hooks_on(param: torch.Tensor) -> "AccumulationHooks | None":
-    """The hooks that take this parameter's gradients, whichever optimizer's they are."""
-    return _hooks_by_param.get(id(param))
+@dataclass(eq=False)
+class _Entry(HookedParameter):
+    #: None while the parameter has no hooks.
+    slot: "_Slot | None" = None
 
-
-class _Optimizer(Protocol):
-    """What the hooks need of their optimizer."""
-
-    param_groups: list[Group]
-    state: Any
-    backend: str | None
-    seed: int
-    _engine: Engine
-    _backward_hooks: Any
-
-    def _state_config(self, group: Group) -> StateConfig: ...
+    @property
+    def gradient(self) -> StoredGradient | None:
+        """What is behind `.grad`, if that is in this parameter's slot."""
+        grad = to_local(self.param.grad)
+        if isinstance(grad, Placeholder) and isinstance(source := grad.source, StoredGradient):
+            return source if self.slot and source.owner() is self.slot and grad.is_whole else None
+        return None
 
 
 class _Slot:
-    """One parameter's place in the store. Its sum counts only while `.grad` is its placeholder."""
+    """A parameter's place in the store. Between two gradients it keeps the sum's memory."""
 
-    refusal = (
-        "this gradient has been added to the optimizer's store, and freed: under "
-        "accumulate_in_backward, clip with max_grad_norm=, read the norm from "
-        "optimizer.last_step.grad_norm, and use FSDP2 in place of DDP"
-    )
+    def __init__(self, hooks: "AccumulationHooks", entry: _Entry) -> None:
+        self._hooks: AccumulationHooks = weakref.proxy(hooks)
+        self._entry = entry
+        self.spare: GradientSum | None = None
+        self.has_had_sum = False
 
-    def __init__(self, hooks: "AccumulationHooks", name: str, param: Any, min_size: int) -> None:
-        self._hooks, self.name, self.param, self.min_size = hooks, name, param, min_size
-        self.placeholder = make_placeholder(param, self) if param.requires_grad else None
+    def take_sum(self, blank: torch.Tensor) -> GradientSum:
+        self._hooks.reserve_sum(self._entry, blank)
+        total, self.spare = self.spare, None
+        assert total
+        total.clear()
+        return total
 
-    @property
-    def sum(self) -> GradientSum | None:
-        """None unless it has a gradient."""
-        total, grad = self._hooks._store.sums.get(self), self.param.grad
-        return total if total and total.count and grad is self.placeholder is not None else None
+    def return_sum(self, total: GradientSum) -> None:
+        self.spare = total
 
-    def take_gradient(self, weight: float = 1.0) -> None:
-        """If `.grad` is a real gradient, it starts the sum afresh."""
-        param = self.param
-        if param.grad is not None and param.grad is not self.placeholder:
-            self.clear()
-            self._hooks._add(self, shard_like(param.grad, param), weight)
-            param.grad = self.placeholder = refresh_placeholder(self.placeholder, param, self)
-
-    def add(self, grad: torch.Tensor, weight: float) -> None:
-        self._hooks._start_micro_batch()
-        self._hooks._add(self, grad, weight)
-
-    def clear(self) -> None:
-        if total := self._hooks._store.sums.get(self):
-            total.clear()
-
-    def norm(self) -> torch.Tensor:
-        if self.param.grad is not self.placeholder:  # A step has used the sum since.
-            raise RuntimeError(self.refusal)
-        part = to_local(self.param)
-        dtype = torch.promote_types(part.dtype, torch.float32)
-        if not self.sum:
-            return torch.zeros((), dtype=dtype, device=part.device)
-        return torch.as_tensor(self.sum.norm()) / (self._hooks._loss_scale or 1.0)
-
-    def unscale(
-        self, consumers: Sequence["_Slot"], found_inf: torch.Tensor, factor: torch.Tensor
-    ) -> None:
-        if count_nonfinite(filter(None, (slot.sum for slot in consumers))):
-            found_inf.fill_(1.0)
-        self._hooks._loss_scale = 1 / float(factor)
+    def noise(self, total: GradientSum) -> tuple[int, Scalar]:
+        optimizer, param = self._hooks.optimizer, self._entry.param
+        steps = (optimizer.state.get(param) or {}).get("step", 0)
+        is_on_device = isinstance(steps, DeviceCounter) and total.device.holds(steps.array)
+        part = shard.part if (shard := shard_of(param)) else 0
+        key = noise_key(optimizer.seed, f"{self._entry.name}/gradient/{part}")
+        return key, steps.array if is_on_device else int(steps)
 
 
-class AccumulationHooks:
-    """The hooks of `Optimizer.accumulate_in_backward`. Also a context manager that removes them.
+class AccumulationHooks(Hooks[_Entry]):
+    """The gradient store's hooks. Also a context manager that removes them.
 
-    The gradients of parameters that are added or unfrozen later join the store in `step()`.
+    Args:
+        optimizer: Whose parameters to hook.
+        engine: The optimizer's, for its lock.
+        format: How the sums are stored.
+        state_config: The optimizer's method that reads a group's `min_size` and `offload`.
+        placement: An `offload` and an `offload_dir` that replace the groups' own.
+        empties_at_step: Whether `step()` does the work of `zero_grad()` too.
     """
 
-    def __init__(self, optimizer: _Optimizer, store: GradientStore) -> None:
-        self._optimizer, self._store, self._lock = optimizer, store, fork_safe_lock()
-        #: By the parameter's id.
-        self._slots: dict[int, _Slot] = {}
-        #: The scale that a `GradScaler` has asked to be taken off the present sums.
-        self._loss_scale: float | None = None
-        slots = [it for it in dict.fromkeys(self._list_slots()) if it.param.requires_grad]
-        for slot in slots:
-            if accumulation_hooks_on(slot.param):
-                raise RuntimeError(
-                    f"another optimizer already accumulates the gradient of {slot.name!r} during "
-                    "backward; remove() its hooks first"
-                )
-        self._handles = {
-            id(slot.param): slot.param.register_post_accumulate_grad_hook(
-                functools.partial(self._on_gradient, slot)
-            )
-            for slot in slots
-        }
-        _hooks_by_param.update(dict.fromkeys(self._handles, self))
+    action = "the gradient store"
 
-    def _list_slots(self) -> list[_Slot]:
-        """One for each of the optimizer's parameters, in order."""
-        groups, slots = self._optimizer.param_groups, []
-        for name, param, group in zip(*list_parameters(groups)):
-            if id(param) not in self._slots:
-                config = self._optimizer._state_config(groups[group])
-                if param.requires_grad:
-                    refuse_replicas(name, param, _ACTION)
-                    if isinstance(config.state, Sparse):
-                        raise ValueError(f"{_ACTION} cannot be combined with Sparse state")
-                self._slots[id(param)] = _Slot(self, name, param, config.min_size)
-            slots.append(self._slots[id(param)])
-        return slots
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        engine: Engine,
+        format: GradientFormat,
+        state_config: Callable[[Mapping[str, Any]], StateConfig],
+        placement: Mapping[str, Any],
+        empties_at_step: bool,
+    ) -> None:
+        self._format, self._empties_at_step = format, empties_at_step
+        self._state_config, self._placement = weakly(state_config), placement
+        self._decoded = DecodedGradients()
+        #: Each group's settings.
+        self._configs: list[StateConfig] = []
+        super().__init__(optimizer, engine)
 
-    def _layout(self, slot: _Slot) -> SumLayout:
-        part, is_small = to_local(slot.param), slot.param.numel() < slot.min_size
-        return self._store.layout(tuple(part.shape), dtype_name(part), is_small)
+    def refresh(self) -> None:
+        groups = self.optimizer.param_groups
+        configs = [self._state_config({**group, **self._placement}) for group in groups]
+        for group, config in zip(groups, configs):
+            self._store(config)
+            if isinstance(config.state, Sparse) and any(it.requires_grad for it in group["params"]):
+                raise ValueError(f"{self.action} cannot be combined with Sparse state")
+        self._configs = configs
+        super().refresh()
 
-    def _on_gradient(self, slot: _Slot, _: object) -> None:
-        self._start_micro_batch()
-        slot.take_gradient()
+    def _store(self, config: StateConfig) -> GradientStore:
+        return GradientStore(self._format, config.offload, config.offload_dir)
 
-    def _start_micro_batch(self) -> None:
-        if self._loss_scale is not None:  # The scaler has found an overflow, and skipped `step()`.
-            self._empty()
+    def _new_entry(self, param: Any, name: str, group: int) -> _Entry:
+        return _Entry(param, name, group)
 
-    @torch.inference_mode(False)
-    def _add(self, slot: _Slot, grad: torch.Tensor, weight: float) -> None:
-        optimizer, store = self._optimizer, self._store
-        refuse_replicas(slot.name, slot.param, _ACTION)
-        backend = chosen_backend(optimizer.backend)
-        with self._lock:  # Autograd has a thread for each GPU.
+    def _attach(self, entry: _Entry) -> None:
+        entry.slot = _Slot(self, entry)
+        hook = weakly(self._before_accumulating, id(entry.param))
+        entry.handles.append(entry.param.register_hook(hook))
+        super()._attach(entry)
+
+    def _detach(self, entry: _Entry) -> None:
+        super()._detach(entry)
+        entry.slot = None
+
+    def _layout(self, entry: _Entry, like: torch.Tensor) -> SumLayout:
+        config = self._configs[entry.group]
+        is_small = entry.param.numel() < config.min_size
+        return self._store(config).layout(tuple(like.shape), dtype_name(like), is_small)
+
+    def reserve_sum(self, entry: _Entry, blank: torch.Tensor) -> None:
+        """See that a parameter's slot has a spare sum for a gradient like `blank`."""
+        assert entry.slot
+        store, backend = self._store(self._configs[entry.group]), self.optimizer.backend
+        backend, spare = chosen_backend(backend), entry.slot.spare
+        needed = device_of(blank, backend), self._layout(entry, blank), store.offload
+        if spare and (spare.device, spare.layout, spare.offload) == needed:
+            return
+        likes = {entry: blank}
+        if store.offload and not entry.slot.has_had_sum:
             # Offloaded sums are allocated together, so that a lack of memory shows at once.
-            is_first = store.offload is not None and not store.sums
-            slots = (
-                [it for it in self._slots.values() if it.param.requires_grad] if is_first else []
-            )
+            likes = {
+                it: to_local(it.param)
+                for it in self._entries.values()
+                if it.slot and not it.slot.has_had_sum and it.param.requires_grad
+                if self._configs[it.group].placement == store.offload
+            } | likes
+        with outside_inference_mode():
             store.allocate(
-                (it, it.name, device_of(to_local(it.param), backend), self._layout(it))
-                for it in dict.fromkeys([slot, *slots])
+                (it, it.name, device_of(like, backend), self._layout(it, like))
+                for it, like in likes.items()
             )
-        total, shard = store.sums[slot], shard_of(slot.param)
-        steps = (optimizer.state.get(slot.param) or {}).get("step", 0)
-        is_on_device = isinstance(steps, DeviceCounter) and total.device.holds(steps.array)
-        key = noise_key(optimizer.seed, f"{slot.name}/gradient/{shard.part if shard else 0}")
-        total.add(grad.detach(), weight, key, steps.array if is_on_device else int(steps))
+        for it in likes:
+            assert it.slot
+            it.slot.spare, it.slot.has_had_sum = store.sums[it], True
 
-    def _empty(self) -> None:
-        self._loss_scale = None
-        self._store.clear()
+    def _new_gradient(self, entry: _Entry, dtype: torch.dtype) -> StoredGradient:
+        assert entry.slot
+        return StoredGradient(weakref.ref(entry.slot), entry.blank(dtype), self._decoded)
 
-    def _drop_placeholders(self) -> None:
-        for slot in self._slots.values():
-            if slot.param.grad is slot.placeholder:
-                slot.param.grad = None
+    def _before_accumulating(self, key: int, _: object) -> None:
+        """Bring a `.grad` that a script has assigned into the store, unless it holds on to it."""
+        entry = self._entries[key]
+        grad, gradient = entry.param.grad, entry.gradient
+        source = grad.source if isinstance(grad, Placeholder) else None
+        if isinstance(source, StoredGradient) and source.owner() is None:
+            grad = grad.window(source.share())  # An older optimizer has left it.
+        if type(grad) is torch.Tensor and grad.layout is torch.strided and not grad.requires_grad:
+            gradient = self._new_gradient(entry, grad.dtype).replacement(grad.detach())
+            entry.param.grad = placeholder_for(entry.param, gradient)
+        del grad, source
+        if gradient:
+            gradient.compress()
 
-    def _finish_step(self, step: Callable[[list[GradientSum | None], float], None]) -> None:
-        """The body of `step()`, under the lock."""
-        slots, scale = self._list_slots(), self._loss_scale or 1.0
-        for slot in slots:
-            slot.take_gradient(scale)  # A scaler has already unscaled a real gradient.
+    def _on_gradient(self, entry: _Entry) -> None:
+        grad = entry.param.grad
+        if self._decoded.is_unscaled and self._empties_at_step:
+            # A `GradScaler` has skipped `step()`, which would have emptied the store.
+            added = self._decoded.late_addend if entry.gradient else None
+            self._empty(only_unscaled=True)
+            if added is not None:
+                self._start_sum(entry, added)
+        # With `create_graph=True` a gradient has a history, which the store could not keep.
+        if type(to_local(grad)) is torch.Tensor and not grad.requires_grad:
+            self._start_sum(entry, shard_like(grad, entry.param))
+
+    def _start_sum(self, entry: _Entry, grad: torch.Tensor) -> None:
+        gradient = self._new_gradient(entry, grad.dtype)
+        gradient.add(grad, 1.0)
+        entry.param.grad = placeholder_for(entry.param, gradient)
+
+    def _empty(self, only_unscaled: bool) -> None:
+        self._decoded.is_unscaled, self._decoded.late_addend = False, None
+        for entry in self._entries.values():
+            if not only_unscaled or ((gradient := entry.gradient) and gradient.is_unscaled):
+                entry.param.grad = None
+
+    def step(self, step_all: Callable[[], None]) -> None:
+        for entry in self._entries.values():
+            # It is being asked to train them again, and a store is no harm to the other optimizer.
+            entry.is_given_up = entry.is_given_up and hooks_on(entry.param) is not None
+        self.refresh()
+        if not self._empties_at_step:
+            return step_all()
         with DeferredSignals():
-            step([slot.sum for slot in slots], scale)
-            self._empty()
-            self._drop_placeholders()
+            step_all()
+            return self._empty(only_unscaled=False)
 
-    def _reset(self) -> None:
-        """After a load, which leaves gradients as they are."""
-
-    def _estimate(self, param: Any) -> MemoryEstimate:
-        if id(param) not in self._slots:
-            self._list_slots()
-        return self._store.estimate(self._layout(self._slots[id(param)]))
+    def estimate(self, param: Any, micro_batches: int) -> MemoryEstimate:
+        if id(param) not in self._entries:
+            self.refresh()
+        entry = self._entries[id(param)]
+        like = torch.empty(to_local(param).shape, dtype=gradient_dtype(param), device="meta")
+        store = self._store(self._configs[entry.group])
+        return store.estimate(self._layout(entry, like), micro_batches)
 
     def remove(self) -> None:
-        """Go back to ordinary gradients. A sum that no step has used becomes its `.grad`."""
-        with self._optimizer._engine.lock, DeferredSignals():
-            if self._optimizer._backward_hooks is not self:
-                return
-            for key, handle in self._handles.items():
-                handle.remove()
-                del _hooks_by_param[key]
-            self._optimizer._backward_hooks = None
-            sums = {slot: total for slot in self._slots.values() if (total := slot.sum)}
-            self._drop_placeholders()
-            self._store.sums.clear()
-            while sums:
-                slot, total = sums.popitem()
-                grad = total.decode(1 / (self._loss_scale or 1.0)).to(slot.param.dtype)
-                slot.param.grad = join_shards(grad, slot.param, slot.param.shape)
-
-    def __enter__(self) -> "AccumulationHooks":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.remove()
+        """Go back to ordinary gradients. Each sum becomes its parameter's `.grad`."""
+        with self._engine.lock, DeferredSignals():
+            stored = [(it.param, it.gradient) for it in self._entries.values()]
+            super().remove()
+            while stored:  # Each sum is freed as soon as it has been decoded.
+                param, gradient = stored.pop()
+                if gradient:
+                    param.grad = join_shards(gradient.share().detach(), param, param.shape)

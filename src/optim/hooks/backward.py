@@ -1,207 +1,175 @@
 """Stepping during backward, so that the model's gradients never all exist at once."""
 
-import functools
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any
+
+import torch
 
 from ...core.state.estimate import MemoryEstimate
 from ...core.step.engine import Engine
-from ...core.step.report import merge_reports
 from ...core.step.signals import DeferredSignals
-from ..parameters import Group, list_parameters
-from .placeholder import refresh_placeholder, refuse_replicas
+from ..distributed.sharding import shard_like, to_local
+from .base import HookedParameter, Hooks, weakly
+from .placeholder import Placeholder, Source, placeholder_for
 from .step_gate import StepGate
 
-_ACTION = "stepping during backward"
 
-
-class _Optimizer(Protocol):
-    """What the hooks need of their optimizer."""
-
-    param_groups: list[Group]
-    max_grad_norm: float | None
-    nonfinite: str
-    _engine: Engine
-    _gate: StepGate
-    _backward_hooks: Any
-
-    def _allocate_offloaded(self) -> None: ...
-
-    def _apply(
-        self,
-        engine: Engine,
-        names: list[str],
-        params: list[Any],
-        groups: list[int],
-        group_numbers: Sequence[int],
-    ) -> None: ...
-
-
-class _Applied:
-    """The consumer behind the placeholder of a gradient that has been applied."""
+class _AppliedGradient(Source):
+    """A gradient that has been applied and freed. Only its norm is left, which trainers log."""
 
     refusal = (
         "this gradient has already been applied and freed: stepping during backward cannot be "
-        "combined with clipping, unscaling or reading gradients after backward; "
-        "accumulate_in_backward can clip and unscale"
+        "combined with clipping, unscaling or reading gradients after backward; the gradient "
+        'store, gradients="int8", can'
     )
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, entry: HookedParameter, grad: torch.Tensor) -> None:
+        super().__init__(entry.blank(grad.dtype))
+        values = grad.coalesce().values() if grad.is_sparse else grad
+        self._name, self._norm = entry.name, torch.linalg.vector_norm(values.detach())
 
-    def add(self, *_: object) -> None:
-        raise RuntimeError(
-            f"parameter {self._name!r} got a second gradient before optimizer.step(): stepping "
-            "during backward cannot be combined with gradient accumulation; use "
-            "accumulate_in_backward"
-        )
+    def add(self, addend: torch.Tensor, weight: float) -> None:
+        raise _second_gradient(self._name)
 
-    def clear(self) -> None:
-        pass
+    def norm(self) -> torch.Tensor:
+        norm: torch.Tensor = self._norm.clone()
+        return norm
 
-    def unscale(self, *_: object) -> None:
-        raise RuntimeError(self.refusal)
+    def zero(self) -> None:
+        self._norm = torch.zeros_like(self._norm)
 
 
-class BackwardHooks:
+def _second_gradient(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"parameter {name!r} got a second gradient before optimizer.step(). Stepping during backward "
+        "cannot be combined with gradient accumulation, or with a layer that runs in several "
+        "reentrant checkpoints, each of which has a backward pass of its own. For the first, use "
+        'the gradient store, gradients="int8"; for the second, use_reentrant=False'
+    )
+
+
+class BackwardHooks(Hooks[HookedParameter]):
     """The hooks of `Optimizer.step_in_backward`. Also a context manager that removes them.
 
-    Parameters that are added or unfrozen later are stepped by `step()`, as usual.
+    Args:
+        optimizer: Whose parameters to hook.
+        engine: The optimizer's. It records which parameters this step has updated.
+        gate: Keeps other threads out from the first gradient to the end of `step()`.
+        step_one: The optimizer's method that steps a parameter, given its name, itself and its
+            group's index, as the engine's part `id(parameter)`.
+        prepare: Its method to call before the first of those.
     """
 
-    def __init__(self, optimizer: _Optimizer) -> None:
-        self._optimizer = optimizer
-        self._check_supported()
+    action = "stepping during backward"
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        engine: Engine,
+        gate: StepGate,
+        step_one: Callable[[str, Any, int], None],
+        prepare: Callable[[], None],
+    ) -> None:
+        self._gate, self._step_one, self._prepare = gate, weakly(step_one), weakly(prepare)
+        self._is_prepared = False
         #: The thread that presumably calls `backward`: the last to have called `step()`.
         self._training_thread = threading.get_ident()
-        self._params, self._handles = [], []
-        #: One for each parameter, so that each keeps its plan. An engine has a report exactly if
-        #: its parameter has been updated in the current step: Ctrl-C cannot come between the two.
-        self._engines: list[Engine] = []
-        #: Each parameter's name and group in this step, by its id.
-        self._places: dict[int, tuple[str, int]] = {}
-        self._has_allocated = False
-        self._placeholders: dict[int, Any] = {}
-        names, params, _ = list_parameters(optimizer.param_groups)
-        for name, param in zip(names, params):
-            if param.requires_grad:
-                refuse_replicas(name, param, _ACTION)
-                self._placeholder(name, param)
-        for param in {id(param): param for param in params}.values():
-            if param.requires_grad:
-                self._engines.append(engine := Engine(lock=optimizer._engine.lock))
-                step = functools.partial(self._on_gradient, engine)
-                self._params.append(param)
-                engine.warned = optimizer._engine.warned
-                self._handles.append(param.register_post_accumulate_grad_hook(step))
+        self._check_options(optimizer)
+        super().__init__(optimizer, engine)
 
-    def _check_supported(self) -> None:
-        optimizer = self._optimizer
-        whole = "which needs all gradients at once"
-        conflicts = {
-            f"max_grad_norm, {whole}": optimizer.max_grad_norm is not None,
-            f"nonfinite={optimizer.nonfinite!r}, {whole}": optimizer.nonfinite != "mask",
-        }
-        for conflict, present in conflicts.items():
-            if present:
-                raise ValueError(f"{_ACTION} cannot be combined with {conflict}")
+    def _check_options(self, optimizer: Any) -> None:
+        if optimizer.max_grad_norm is not None:
+            option = "max_grad_norm"
+        elif optimizer.nonfinite != "mask":
+            option = f"nonfinite={optimizer.nonfinite!r}"
+        else:
+            return
+        raise ValueError(
+            f"{self.action} cannot be combined with {option}, which needs all gradients at once"
+        )
 
-    def _on_gradient(self, engine: Engine, param: Any) -> None:
-        self._check_supported()
-        with engine.lock:
+    def _new_entry(self, param: Any, name: str, group: int) -> HookedParameter:
+        return HookedParameter(param, name, group)
+
+    def _detach(self, entry: HookedParameter) -> None:
+        if entry.handles:
+            self._clear_gradient(entry)
+        super()._detach(entry)
+
+    def _is_applied(self, entry: HookedParameter) -> bool:
+        return id(entry.param) in self._engine.stepped_parts
+
+    def _clear_gradient(self, entry: HookedParameter) -> None:
+        """Drop the placeholder, or an applied gradient that an interrupt has left without one."""
+        grad = to_local(entry.param.grad)
+        is_freed = isinstance(grad, Placeholder) and isinstance(grad.source, _AppliedGradient)
+        if is_freed or self._is_applied(entry):
+            entry.param.grad = None
+
+    def _on_gradient(self, entry: HookedParameter) -> None:
+        self._check_options(self.optimizer)
+        with self._engine.lock:
             try:
-                self._enter_step(on_calling_thread=param.is_cpu)
-                self._step(engine, param)
+                if not self._gate.in_step:
+                    self.refresh()
+                # For a GPU this is a thread of autograd's, and the training thread waits for it.
+                self._gate.enter_step(*(() if entry.param.is_cpu else (self._training_thread,)))
+                if entry.handles:  # Unless its group has been removed.
+                    self._apply(entry)
             except BaseException:
                 self._end_step_if_empty()
                 raise
 
-    def _enter_step(self, on_calling_thread: bool) -> None:
-        """`on_calling_thread` is False on autograd's threads, for which the training one waits."""
-        gate = self._optimizer._gate
-        if not gate.in_step:
-            parameters = list_parameters(self._optimizer.param_groups)
-            self._places = {id(p): (name, group) for name, p, group in zip(*parameters)}
-        gate.enter_step(*(() if on_calling_thread else (self._training_thread,)))
-
-    def _step(self, engine: Engine, param: Any) -> None:
-        if id(param) not in self._places:  # Its group has been removed.
-            return
-        name, group = self._places[id(param)]
-        refuse_replicas(name, param, _ACTION)
-        if engine.report:  # `zero_grad` has dropped the placeholder, which would have refused it.
-            param.grad = self._placeholder(name, param)
-            _Applied(name).add()
-        if not self._has_allocated:
-            self._optimizer._allocate_offloaded()
-            self._has_allocated = True
+    def _apply(self, entry: HookedParameter) -> None:
+        param = entry.param
+        freed = _AppliedGradient(entry, shard_like(param.grad, param))
         try:
-            self._optimizer._apply(engine, [name], [param], [0], [group])
+            if self._is_applied(
+                entry
+            ):  # `zero_grad` has dropped the placeholder that would refuse.
+                raise _second_gradient(entry.name)
+            if not self._is_prepared:
+                self._prepare()
+                self._is_prepared = True
+            self._step_one(entry.name, param, entry.group)
         finally:
-            if engine.report:  # Also if a deferred Ctrl-C was raised after the update.
-                param.grad = self._placeholder(name, param)
-
-    def _placeholder(self, name: str, param: Any) -> Any:
-        old = self._placeholders.get(id(param))
-        self._placeholders[id(param)] = new = refresh_placeholder(old, param, _Applied(name))
-        return new
-
-    def _clear_gradients(self) -> None:
-        """Drop the placeholders, or an applied gradient that an interrupt left without one."""
-        for param, engine in zip(self._params, self._engines):
-            if engine.report:
-                param.grad = None
-
-    def _end_step(self) -> None:
-        for engine in self._engines:
-            engine.report = None
-        self._optimizer._gate.end_step()
+            if self._is_applied(entry):  # Also if a deferred Ctrl-C was raised after the update.
+                param.grad = placeholder_for(param, freed)
 
     def _end_step_if_empty(self) -> None:
-        """After an error. If nothing has been updated, other threads have nothing to wait for."""
-        if not any(engine.report for engine in self._engines):
-            self._end_step()
+        """If no parameter has been updated ahead of `step()`, other threads need not wait."""
+        if not self._engine.stepped_parts:
+            self._gate.end_step()
 
-    def _finish_step(self, step_others: Callable[[], None]) -> None:
-        """The body of `step()`, under the lock. It gives one report for all of the parameters."""
-        engine = self._optimizer._engine
+    def _abandon_step(self) -> None:
+        for entry in self._entries.values():
+            self._clear_gradient(entry)
+        self._engine.stepped_parts.clear()
+        self._gate.end_step()
+
+    def step(self, step_all: Callable[[], None]) -> None:
         self._training_thread = threading.get_ident()
         with DeferredSignals():
             try:
-                self._clear_gradients()
-                step_others()
-            except BaseException:
+                for entry in self._entries.values():
+                    self._clear_gradient(entry)
+                self.refresh()
+                step_all()
+            finally:
                 self._end_step_if_empty()
-                raise
-            engine.report = merge_reports(
-                [it.report for it in (*self._engines, engine) if it.report]
-            )
-            self._end_step()
 
-    def _reset(self) -> None:
-        """After a load: abandon any unfinished step, and the plans."""
-        self._clear_gradients()
-        self._end_step()
-        self._has_allocated = False
-        for engine in self._engines:
-            engine.reset(0)
+    def reset(self) -> None:
+        self._abandon_step()
+        self._is_prepared = False
+        super().reset()
 
-    def _estimate(self, param: Any) -> MemoryEstimate:
+    def estimate(self, param: Any, micro_batches: int) -> MemoryEstimate:
         return MemoryEstimate()
 
     def remove(self) -> None:
         """Go back to stepping in `step()`."""
-        with self._optimizer._engine.lock, DeferredSignals():
-            if self._optimizer._backward_hooks is self:
-                self._clear_gradients()
-                self._end_step()
-                for handle in self._handles:
-                    handle.remove()
-                self._optimizer._backward_hooks = None
-
-    def __enter__(self) -> "BackwardHooks":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.remove()
+        with self._engine.lock, DeferredSignals():
+            if self.is_active:
+                self._abandon_step()
+                super().remove()
