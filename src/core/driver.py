@@ -8,7 +8,7 @@ from .arrays import Array, bytes_of
 from .checks import float_dtype
 from .groups import ResolvedGroup
 from .options import STATE_OPTIONS, StateConfig
-from .quantization.formats import check_state_names, parse_states
+from .quantization.formats import EMA, check_state_names, parse_states
 from .quantization.rounding import noise_key
 from .rules.hyperparameters import export_hyperparameters, split_plain_values
 from .rules.rule import Rule
@@ -19,6 +19,7 @@ from .runtime.placement import Place
 from .runtime.sharding import Shard
 from .standstill import StandstillWatch
 from .state.averaging import check_movable, shift_weights
+from .state.backup import WeightBackup
 from .state.estimate import MemoryEstimate, estimate_state
 from .state.layout import StateLayout, state_layout
 from .state.param_state import ParamState, memory_savings, new_state
@@ -71,11 +72,13 @@ class Driver:
     backend: str | None
     seed: int
     capturable: bool
+    #: The model's own weights, while it has their moving average.
+    _own_weights: WeightBackup | None
 
     def _start(self, step_count: int) -> None:
         """Make what is never saved, in a new or an unpickled optimizer."""
         self._engine, self._readers = Engine(step_count), GroupReaders()
-        self._standstill = StandstillWatch()
+        self._standstill, self._own_weights = StandstillWatch(), None
         #: The dicts of formats whose keys have been checked.
         self._checked_formats: list[object] = []
 
@@ -133,6 +136,10 @@ class Driver:
         self, number: int, rule: Rule, group: Mapping[str, Any]
     ) -> tuple[GroupConfig, Scalars]:
         """A group's settings for a step. They are checked again only if they have changed."""
+        if self._own_weights:
+            raise RuntimeError(
+                "the weights are at their average; leave ema_weights() before a step"
+            )
         read = self._readers[number, rule].read(group, self._state_defaults, self._state_config)
         if type(formats := read[0].state.state) is dict and formats not in self._checked_formats:
             self._check_state_names()
@@ -210,3 +217,44 @@ class Driver:
             device = device_of(it.array, backend)
             moved[key] = shift_weights(device, it.array, states[key], rule.lead_state, factor)
         return moved
+
+    def _swap_in_ema(self, parameters: Iterable[Parameter]) -> dict[Any, Array]:
+        """Back up the weights, move them to their moving average, and return those that moved.
+
+        Call it while holding the engine's lock, and call `_swap_out_ema` however it ends.
+        """
+        configs, states = self._group_configs(), self._parameter_states()
+        if not any(it.static.has_ema for it in configs):
+            raise RuntimeError("this optimizer keeps no average of the weights; give it ema=0.999")
+        moving = [
+            it
+            for it in parameters
+            if configs[it.group].static.has_ema and EMA in states.get(it.key, ())
+        ]
+        for it in moving:
+            check_movable(it.name, it.array, states[it.key])
+        devices = {it.key: device_of(it.array, chosen_backend(self.backend)) for it in moving}
+        self._own_weights = WeightBackup(
+            {
+                it.key: (it.array, Place(devices[it.key], configs[it.group].state.placement))
+                for it in moving
+                if devices[it.key].writable(it.array)
+            }
+        )
+        return {
+            it.key: shift_weights(devices[it.key], it.array, states[it.key], EMA, 1.0, True)
+            for it in moving
+        }
+
+    def _swap_out_ema(self, parameters: Iterable[Parameter]) -> None:
+        """Give the parameters their own weights back."""
+        backup, self._own_weights = self._own_weights, None
+        for it in parameters:
+            if backup and it.key in backup.copies:
+                backup.restore(it.key, it.array, device_of(it.array, chosen_backend(self.backend)))
+
+    def _refuse_nested_ema(self) -> None:
+        if self._own_weights:
+            raise RuntimeError(
+                "the weights are at their average already: ema_weights() cannot nest"
+            )

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from . import groups as grouping
@@ -68,6 +68,7 @@ class Optimizer(Driver):
     offload: str | None
     offload_dir: str | os.PathLike[str] | None
     master_bits: int | None
+    ema: float | None
     lr: float
 
     _option_types = PlainOptions
@@ -215,6 +216,32 @@ class Optimizer(Driver):
                         f"{shape}; expected {expected}, the shape that its state is for"
                     )
 
+    @contextlib.contextmanager
+    def ema_weights(self, params: Tree) -> Iterator[Tree]:
+        """Give the parameters their moving average for a `with` block, and their own values after.
+
+        The block gets the averaged tree. Writable arrays change in place, as in `step`, and their
+        own values wait in host memory, or in a scratch file with `offload="disk"`.
+        """
+        self._refuse_nested_ema()
+        leaves = tree.flatten(params)
+        parameters = self._parameters(leaves, complete=False)
+        try:
+            with self._engine.lock:
+                self._refuse_missing(leaves)
+                moved = self._swap_in_ema(parameters)
+            yield tree.updated(params, list(leaves.values()), list((leaves | moved).values()))
+        finally:
+            with self._engine.lock, DeferredSignals():
+                self._swap_out_ema(parameters)
+
+    def _refuse_missing(self, leaves: Mapping[str, Array]) -> None:
+        """Raise unless a tree has every parameter that has been stepped."""
+        if missing := self._states.keys() - leaves.keys():
+            raise ValueError(
+                f"parameter {min(missing)!r} has been stepped; expected it in the tree"
+            )
+
     def moments(self, name: str = tree.ROOT) -> dict[str, Array]:
         """One parameter's state by name ("m", "v"), decoded into new arrays of its shape."""
         with self._engine.lock:
@@ -334,7 +361,7 @@ class Optimizer(Driver):
         with self._engine.lock:
             state = vars(self).copy()
             del state["_readers"], state["_checked_formats"], state["_assign"], state["_states"]
-            del state["_standstill"]
+            del state["_standstill"], state["_own_weights"]
             # A built-in rule goes by its name, as pickles name only what is public.
             state["_groups"] = [
                 group | {"rule": rule.name} if is_builtin(rule) else group

@@ -29,10 +29,7 @@ class ScheduleFreeOptimizer(Optimizer):
         with self._engine.lock, DeferredSignals():
             if training == self._is_training:
                 return params
-            if missing := self._states.keys() - leaves.keys():
-                raise ValueError(
-                    f"parameter {min(missing)!r} has been stepped; expected it in the tree"
-                )
+            self._refuse_missing(leaves)
             moved = self._move_weights(self._parameters(leaves, complete=False), not training)
             self._is_training = training
             return tree.updated(params, list(leaves.values()), list((leaves | moved).values()))

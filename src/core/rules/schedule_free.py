@@ -50,6 +50,8 @@ def lead_to_average(beta1: float) -> float:
 def _check(h: Hyper) -> None:
     if h.betas[0] == 0:
         raise ValueError("betas[0] must be above 0, or the weights say nothing of their average")
+    if getattr(h, "ema", None) is not None:
+        raise ValueError("a schedule-free rule takes no ema: eval() gives its own average")
     if not is_count(h.warmup_steps):
         raise ValueError(f"warmup_steps must be an integer >= 0, got {h.warmup_steps!r}")
     as_float(h.weight_lr_power, "weight_lr_power", 0)
