@@ -1,4 +1,4 @@
-"""Small facts about arrays, and access to a run of elements whatever the strides."""
+"""Helpers for arrays of any library: dtypes, sizes, and row-major runs of elements."""
 
 import functools
 import math
@@ -19,7 +19,7 @@ ITEM_BYTES = {name: element.bits // 8 for name, element in ELEMENTS.items() if e
 
 @functools.cache
 def _name(_kind: str, dtype: Any) -> str:
-    """`_kind` keeps the cache from comparing one library's dtypes with another's."""
+    """Return a dtype's name. `_kind` keeps the cache from comparing two libraries' dtypes."""
     return str(getattr(dtype, "name", dtype)).rpartition(".")[2]
 
 
@@ -37,7 +37,7 @@ def bytes_of(array: Array) -> int:
 
 
 def mesh_sharding(array: Array) -> Any:
-    """How an array is spread over a mesh of devices, as JAX's can be, or None if it is not."""
+    """Return the sharding of an array that spans a mesh of devices, as JAX's can, or else None."""
     sharding = getattr(array, "sharding", None)
     return sharding if hasattr(sharding, "mesh") else None
 
@@ -66,7 +66,7 @@ def _boxes(shape: tuple[int, ...], start: int, stop: int) -> Iterator[tuple[Any,
 
 
 def read_run(xp: Namespace, array: Array, start: int, stop: int) -> Array:
-    """Row-major elements [start, stop) as a vector, copying no more than those."""
+    """Return row-major elements [start, stop) as a vector, copying no more than those."""
     if stop - start == size_of(array):
         return xp.reshape(array, (stop - start,))
     parts = [xp.reshape(array[box], (-1,)) for box in _boxes(tuple(array.shape), start, stop)]

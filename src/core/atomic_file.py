@@ -1,4 +1,4 @@
-"""Replaces a file wholly or not at all."""
+"""Atomic replacement of a file: readers see the old contents or the new, never a part."""
 
 import contextlib
 import errno
@@ -20,7 +20,7 @@ _PREFIX_LENGTH = 24
 
 @dataclass
 class _Target:
-    """Shared by the replacements of one path that are in progress."""
+    """What the concurrent replacements of one path share."""
 
     #: The sequence number of the last one that finished.
     sequence: int = -1
@@ -49,13 +49,13 @@ class Replacement:
         self.sequence = next(_sequence)
 
     def mark_current(self) -> None:
-        """Date the contents to now. They never replace those that were marked later."""
+        """Record that the contents are current now, so that they never replace newer ones."""
         self.sequence = next(_sequence)
 
 
 @contextlib.contextmanager
 def replace_file(path: str | os.PathLike[str]) -> Iterator[Replacement]:
-    """Give a new file, which is flushed to disk and renamed to `path` if the block succeeds.
+    """Yield a temporary file, which is synced and renamed to `path` if the block succeeds.
 
     Symbolic links are followed. On POSIX an old file's permissions and owner are copied.
     """
@@ -70,9 +70,9 @@ def replace_file(path: str | os.PathLike[str]) -> Iterator[Replacement]:
     with _targets_lock:
         target = _targets.setdefault(real, _Target())
     try:
-        # Others must not open it before it has the old file's permissions.
+        # The file stays private until it has the old file's permissions.
         opener = functools.partial(os.open, mode=0o600 if old else 0o666)
-        # It has no buffer, which a forked child would flush a second time.
+        # It is unbuffered, as a forked child would flush a buffer a second time.
         with io.FileIO(temporary, "x+", opener=opener) as file:
             # On Windows a mode only says read-only, and such a copy could not be removed again.
             if old and os.name == "posix":

@@ -16,13 +16,13 @@ def is_count(value: object, limit: int = 2**63) -> bool:
 
 
 def unwrap(value: Any) -> Any:
-    """The Python value in a NumPy scalar or a one-element array. Anything else is returned as it is."""
+    """Return the Python value of a NumPy scalar or a one-element array, and anything else as it is."""
     is_single = hasattr(value, "item") and math.prod(getattr(value, "shape", (0,))) == 1
     return value.item() if is_single else value
 
 
 def as_flag(value: Any, name: str) -> bool:
-    """A bool from True, False, 1 or 0, in an array or not. As in torch, None is False."""
+    """Convert True, False, 1 or 0, or an array of one, to a bool. As in torch, None is False."""
     if (flag := unwrap(value)) is not None and not (
         isinstance(flag, (int, float)) and flag in (0, 1)
     ):
@@ -31,7 +31,7 @@ def as_flag(value: Any, name: str) -> bool:
 
 
 def as_items(value: Any) -> tuple[Any, ...] | None:
-    """The items of a sequence or an array, such as a configuration's list. None for anything else."""
+    """Return the items of a sequence, an array or a config file's list. None for anything else."""
     if isinstance(value, (str, bytes, Mapping)) or not hasattr(value, "__getitem__"):
         return None
     try:
@@ -41,7 +41,7 @@ def as_items(value: Any) -> tuple[Any, ...] | None:
 
 
 def as_float(value: Any, name: str, least: float = -math.inf) -> float:
-    """A finite float from a number or a one-element array."""
+    """Convert a number or a one-element array to a finite float of at least `least`, or raise."""
     try:
         if isinstance(plain := unwrap(value), (str, bytes)):
             raise TypeError
@@ -55,7 +55,7 @@ def as_float(value: Any, name: str, least: float = -math.inf) -> float:
 
 
 def as_limit(value: Any, name: str) -> float:
-    """A bound, which may be infinite."""
+    """Convert a bound to a float, which may be infinite."""
     return float(value) if value in (math.inf, -math.inf) else as_float(value, name)
 
 

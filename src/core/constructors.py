@@ -26,14 +26,14 @@ def _type_of(default: object) -> Any:
 
 
 def _default_options(cls: Any) -> dict[str, Any]:
-    """The options of a class with their defaults. A hyperparameter of the same name hides one."""
+    """Return a class's options with their defaults. A hyperparameter hides an option of its name."""
     declared = declared_options(cls._option_types).items()
     defaults = {name: it.default for name, (_, it) in declared if name not in cls.rule.defaults}
     return defaults | {"state": cls.default_state}
 
 
 def declare_signature(cls: Any, base: Any, arguments: Sequence[Parameter]) -> None:
-    """Show the class as taking `arguments` and its options, unless it has its own constructor.
+    """Declare that a class takes `arguments` and its options, unless it has its own constructor.
 
     `inspect` and Sphinx read the class's signature, which lists each option. jsonargparse, and so
     LightningCLI, reads only that of `__init__`.
@@ -64,7 +64,7 @@ def declare_signature(cls: Any, base: Any, arguments: Sequence[Parameter]) -> No
 def name_arguments(
     optimizer: Any, args: Sequence[Any], options: Mapping[str, Any], as_torch: bool = False
 ) -> dict[str, Any]:
-    """The arguments that were given, by name. torch takes a few options by position too."""
+    """Return the given arguments by name. torch's optimizers take a few options by position too."""
     owner = type(optimizer).__name__
     if not hasattr(optimizer, "rule"):
         raise TypeError(f"{owner} has no rule; subclass it and set `rule`")
@@ -78,7 +78,7 @@ def name_arguments(
 
 
 def with_defaults(optimizer: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Every hyperparameter and option of the optimizer. Raises if `given` has anything else."""
+    """Return every hyperparameter and option, with defaults filled in. Raises for unknown names."""
     defaults = {**optimizer.rule.defaults, **_default_options(optimizer)}
     if unknown := given.keys() - defaults.keys():
         owner = type(optimizer).__name__

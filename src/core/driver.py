@@ -1,4 +1,4 @@
-"""What an optimizer does whatever its front end: groups, steps, estimates and moving to the average."""
+"""The part of an optimizer that both front ends share: groups, estimates and averaged weights."""
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -32,18 +32,18 @@ from .step.report import StepReport, snapshot_report
 class Parameter(NamedTuple):
     """One of an optimizer's parameters, as a front end presents it."""
 
-    #: What the front end keeps its state under: its name, or the tensor itself.
+    #: The key of its state in the front end: its name, or the tensor itself.
     key: Any
     name: str
     #: The index of its group.
     group: int
-    #: This process's part of its weights.
+    #: Its weights, or this process's shard of them.
     array: Array
     shard: Shard | None = None
     is_trained: bool = True
 
     def layout(self, config: GroupConfig) -> StateLayout:
-        """The layout that its state is to have. Only the weights' shape and dtype are read."""
+        """Return the layout that its state needs. Only the weights' shape and dtype are read."""
         shape, dtype = tuple(self.array.shape), float_dtype(self.array, f"parameter {self.name!r}")
         rule, static, state = config
         return state_layout(
@@ -52,10 +52,10 @@ class Parameter(NamedTuple):
 
 
 class Driver:
-    """The base of the optimizers for plain arrays and for torch.
+    """The base class of the optimizers for plain arrays and for torch.
 
-    A front end says what its groups and states are, by `_resolve_groups` and `_parameter_states`,
-    and passes its parameters to the other methods.
+    A front end implements `_resolve_groups`, `_parameter_states` and `_state_defaults`, and passes
+    its parameters to the other methods.
     """
 
     rule: ClassVar[Rule]
@@ -76,7 +76,7 @@ class Driver:
     _own_weights: WeightBackup | None
 
     def _start(self, step_count: int) -> None:
-        """Make what is never saved, in a new or an unpickled optimizer."""
+        """Create the attributes that are not pickled, in a new or an unpickled optimizer."""
         self._engine, self._readers = Engine(step_count), GroupReaders()
         self._standstill, self._own_weights = StandstillWatch(), None
         #: The dicts of formats whose keys have been checked.
@@ -125,7 +125,7 @@ class Driver:
         return StateConfig(*values, default_format=self._default_format)
 
     def _group_config(self, rule: Rule, group: Mapping[str, Any]) -> GroupConfig:
-        """A group's settings for anything but a step: its hyperparameters may be out of range."""
+        """Return a group's config without checking its hyperparameters' ranges, as a step would."""
         static = split_plain_values(rule, export_hyperparameters(rule, group)).static
         return GroupConfig(rule, static, self._state_config(group))
 
@@ -135,7 +135,7 @@ class Driver:
     def _read_group(
         self, number: int, rule: Rule, group: Mapping[str, Any]
     ) -> tuple[GroupConfig, Scalars]:
-        """A group's settings for a step. They are checked again only if they have changed."""
+        """Return a group's config and scalars for a step. They are validated only when they change."""
         if self._own_weights:
             raise RuntimeError(
                 "the weights are at their average; leave ema_weights() before a step"
@@ -177,7 +177,7 @@ class Driver:
         return total
 
     def _new_offloaded_states(self, parameters: Iterable[Parameter]) -> dict[Any, ParamState]:
-        """First states for those parameters that offload theirs, all from one allocation."""
+        """Allocate the missing states of the parameters that offload theirs, all in one arena."""
         configs, present = self._group_configs(), self._parameter_states()
         backend = chosen_backend(self.backend)
         needs = [

@@ -1,4 +1,4 @@
-"""Parameter groups for trees of arrays: some leaves, by name, with settings of their own."""
+"""Parameter groups for trees of arrays: leaves chosen by name, with their own settings."""
 
 import fnmatch
 from collections.abc import Collection, Mapping, Sequence
@@ -16,7 +16,7 @@ ResolvedGroup = tuple[Rule, Mapping[str, Any]]
 
 
 def copy_groups(groups: object) -> list[Group]:
-    """The argument `groups` as dicts of the optimizer's own, with "params" as a tuple."""
+    """Check and copy the argument `groups`, with each "params" as a tuple."""
     if not (isinstance(groups, Sequence) and all(isinstance(it, Mapping) for it in groups)):
         raise TypeError(f"groups must be a list of dicts, got {groups!r}")
     return [{**group, "params": _patterns(group)} for group in groups]
@@ -36,7 +36,7 @@ def _patterns(group: Mapping[str, Any]) -> tuple[str, ...]:
 def resolve(
     groups: Sequence[Group], own_rule: Rule, values: Mapping[str, Any], passed: Collection[str]
 ) -> list[ResolvedGroup]:
-    """The settings of each group, and last those of the other parameters: the optimizer's `values`."""
+    """Return each group's rule and settings, and last those of the parameters in no group."""
     resolved: list[ResolvedGroup] = []
     for group in groups:
         rule = find_rule(group.get("rule", own_rule), [own_rule, *(it for it, _ in resolved)])
@@ -49,9 +49,9 @@ def resolve(
 
 
 def assign(groups: Sequence[Group], names: Collection[str], complete: bool) -> list[int]:
-    """For each name, the number of the first group that matches it, or else `len(groups)`.
+    """Return, for each name, the index of the first group that matches it, or `len(groups)`.
 
-    If the names are `complete`, a pattern that matches none is a mistake.
+    If the names are `complete`, a pattern that matches none of them raises.
     """
     numbers = dict.fromkeys(names, len(groups))
     for number, group in reversed(list(enumerate(groups))):
@@ -93,7 +93,7 @@ def load_groups(
     passed: Collection[str],
     stored: Mapping[str, Any],
 ) -> tuple[dict[str, Any], list[Group]]:
-    """The optimizer's hyperparameters and its groups after loading a checkpoint."""
+    """Return the hyperparameters and groups that the optimizer has after loading a checkpoint."""
     rules = [rule for rule, _ in resolve(groups, own_rule, values, passed)]
     saved_in = group_numbers(stored)
     origins: list[set[int]] = [set() for _ in rules]
@@ -114,7 +114,8 @@ def load_groups(
     for number, (group, rule) in enumerate(zip(groups, rules)):
         options = stored_group(stored, origins[number], rule, f"group {number}")
         new = load_hyperparameters(rule, options) if options else {}
-        # What the group takes from the optimizer goes on following it.
+        # A setting that the group inherits stays inherited, so it follows later changes to the
+        # optimizer's.
         inherited = group_defaults(rule, own_rule, own, passed)
         loaded.append(group | {k: v for k, v in new.items() if k in group or v != inherited[k]})
     return own, loaded

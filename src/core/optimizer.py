@@ -55,7 +55,7 @@ _PICKLED_STATES = "_records"
 def _read_again(
     parameters: Mapping[str, Any], name: str, header: Mapping[str, Any], device: Device | None
 ) -> ParamState:
-    """A stored state that has been checked, converted as `header` says."""
+    """Read a checked state from a checkpoint again, and convert it as `header` says."""
     layout = StateLayout(header["format"], header["states"], tuple(header["shape"]))
     return restore_state(ParamState(parameters[name]), device, layout, shared=False)
 
@@ -91,7 +91,7 @@ class Optimizer(Driver):
         self._states: dict[str, ParamState] = {}
         self._start(0)
         self._check_state_names()
-        #: Names from a checkpoint that have yet to meet the parameters.
+        #: The names in a loaded checkpoint that no step has yet checked against the parameters.
         self._unconfirmed: set[str] = set()
 
     def _start(self, step_count: int) -> None:
@@ -114,7 +114,7 @@ class Optimizer(Driver):
         return vars(self)
 
     def _parameters(self, leaves: Mapping[str, Array], complete: bool) -> list[Parameter]:
-        """The leaves of a tree. If they are `complete`, each group's patterns must match some."""
+        """Describe a tree's leaves. If they are `complete`, each group's patterns must match some."""
         numbers = grouping.assign(self._groups, leaves, complete)
         return [Parameter(name, name, at, leaves[name]) for name, at in zip(leaves, numbers)]
 
@@ -155,7 +155,8 @@ class Optimizer(Driver):
             homes = {name: state.get("home") for name, state in self._states.items()}
             known = {name: DeviceId.parse(home) for name, home in homes.items() if home}
             step = ReplicaStep(replicas, multi, known)
-            # New replicas would be lost with an interrupt, so there the engine abandons the step.
+            # An interrupt would lose newly made replicas, so in that case the engine abandons the
+            # step instead.
             with DeferredSignals() if step.writes_in_place else contextlib.nullcontext():
                 stepped = self._step(step.params, list(step.grads.values()), scaler)
                 for name in step.homes.keys() & self._states.keys():
@@ -172,7 +173,7 @@ class Optimizer(Driver):
         scaler: LossScaler | None,
         divisor: float | None = None,
     ) -> list[Array]:
-        """Call it with the engine's lock, or a load could replace the states that it looks up."""
+        """Step the leaves. Hold the engine's lock, or a load could replace the states meanwhile."""
         names, options = list(params), StepOptions.of(self)
         if self._unconfirmed:
             self._confirm(params, grads)
@@ -199,7 +200,11 @@ class Optimizer(Driver):
         return inputs.params
 
     def _confirm(self, params: Mapping[str, Array], grads: Sequence[Array]) -> None:
-        """Parameters may be added or dropped after a load, but both at once is another model."""
+        """Check a loaded checkpoint against the parameters of the first step after it.
+
+        Parameters may have been added or dropped since it was saved, but both at once means another
+        model.
+        """
         unused = self._unconfirmed.difference(params)
         new = [n for n, g in zip(params, grads) if g is not None and n not in self._unconfirmed]
         if unused and new:
@@ -261,7 +266,7 @@ class Optimizer(Driver):
         Only each leaf's `shape` and `dtype` are read. With an `accumulator`, its sums are the
         gradients. int8 sums of more than 32 `micro_batches` take a second byte.
         """
-        # One array under two names is one weight. One description may stand for many.
+        # One array under two names is one weight. A shape-only stand-in that is used twice is two.
         distinct: dict[object, Parameter] = {}
         for it in self._parameters(tree.flatten(params), complete=True):
             distinct.setdefault(it.name if location(it.array, None) is None else id(it.array), it)
@@ -273,7 +278,7 @@ class Optimizer(Driver):
         )
 
     def _export(self) -> dict[str, Any]:
-        """A state dict that shares the arrays. Use it while holding the engine's lock."""
+        """Return a state dict that shares the arrays. Hold the engine's lock while using it."""
         values, saved = vars(self).copy(), []
         if self._groups:
             names = sorted(self._seen_names())
@@ -291,7 +296,7 @@ class Optimizer(Driver):
             return self._export() | {"parameters": self._copy_states()}
 
     def _copy_states(self) -> dict[str, dict[str, Any]]:
-        """Plain dicts with arrays of their own. Call it while holding the engine's lock."""
+        """Return copies of the states as plain dicts. Hold the engine's lock."""
         return {name: copy_state(state) for name, state in self._states.items() if state}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -329,18 +334,20 @@ class Optimizer(Driver):
                 self._states.update(load.finish())
 
     def _seen_names(self) -> set[str]:
-        """The parameters that steps have been given, with or without gradients."""
+        """Return the names that steps have been given, with or without gradients."""
         return self._states.keys() | self._engine.names
 
     def _import(
         self, name: str, entries: Any, group: GroupConfig, shared: bool, budget: ExpansionBudget
     ) -> ParamState:
-        """One parameter's stored state, checked. What is not converted here is at its first step."""
+        """Check one parameter's stored state, and convert it now or leave that to its first step."""
         check_header(name, entries)
         check_state(name, state := ParamState(entries))
         old, config, layout = self._states.get(name), group.state, None
         if old and old.format == SPARSE and name in self._unconfirmed:
-            old = None  # Its shape is only an earlier checkpoint's claim.
+            # Its shape came from an earlier checkpoint, and has not been checked against a
+            # parameter.
+            old = None
         if old and state.shape != old.shape:
             raise CheckpointError(
                 f"the checkpoint is another model's: {name!r} has shape {state.shape} there, "

@@ -126,7 +126,7 @@ class StateConfig:
     def format(
         self, name: str, param: Array, size: int, is_double: bool, states: Mapping[str, State]
     ) -> str | Sparse:
-        """The format of one parameter's states, as a checkpoint names it.
+        """Return the format of one parameter's states, as a checkpoint names it.
 
         `is_double` says that its weights are float64.
         """
@@ -174,7 +174,7 @@ class StepOptions:
 
     @classmethod
     def of(cls, optimizer: Any) -> "StepOptions":
-        """From an optimizer's attributes, which its user may change between steps."""
+        """Read and validate an optimizer's attributes, which its user may change between steps."""
         return cls(*_read_step_options(optimizer))
 
 

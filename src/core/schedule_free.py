@@ -12,7 +12,7 @@ from .tree import Tree
 
 
 class ScheduleFreeOptimizer(Optimizer):
-    """Adds `train` and `eval`. A checkpoint records the mode, so save the weights in the same one."""
+    """An optimizer with `train` and `eval`. Save it and the weights in the same mode."""
 
     _is_training = True
 

@@ -8,7 +8,7 @@ from array_api_compat import device
 from .errors import warn
 from .rules.rule import Rule
 
-#: A warm-up from zero leaves it sooner, also if a loss scaler skips its first few steps.
+#: The steps to wait. A warm-up leaves zero sooner, even if a loss scaler skips its first few steps.
 _PATIENCE = 10
 
 

@@ -24,7 +24,7 @@ def _numbers(count: int) -> list[str]:
 
 
 def flatten(tree: Tree) -> dict[str, Array]:
-    """The leaves by name, None included."""
+    """Return the leaves by name, including those that are None."""
     leaves: dict[str, Array] = {}
     if isinstance(tree, (list, tuple)) and not any(map(_is_branch, set(map(type, tree)))):
         return dict(zip(_numbers(len(tree)), tree))
@@ -55,7 +55,7 @@ def _collect(node: Tree, prefix: str, leaves: dict[str, Array], above: list[int]
 
 
 def rebuild(tree: Tree, leaves: Iterator[Array]) -> Tree:
-    """A tree like this one that holds `leaves`, given in the order of `flatten`."""
+    """Return a tree like this one that holds `leaves`, given in the order of `flatten`."""
     if isinstance(tree, Mapping):
         return {key: rebuild(child, leaves) for key, child in tree.items()}
     if isinstance(tree, (list, tuple)):
@@ -65,12 +65,12 @@ def rebuild(tree: Tree, leaves: Iterator[Array]) -> Tree:
 
 
 def updated(tree: Tree, old: list[Array], new: list[Array]) -> Tree:
-    """The tree itself if its leaves were changed in place, otherwise one with the new leaves."""
+    """Return the tree itself if its leaves were changed in place, or else one with the new leaves."""
     return tree if all(map(operator.is_, old, new)) else rebuild(tree, iter(new))
 
 
 def match(params: Mapping[str, Array], grads: Mapping[str, Array]) -> list[Array]:
-    """Each parameter's gradient. A None stands for every parameter below it."""
+    """Return each parameter's gradient. A None stands for every parameter below it."""
     if params.keys() == grads.keys():
         return list(map(grads.__getitem__, params))
     absent = tuple(f"{name}." for name, grad in grads.items() if grad is None)

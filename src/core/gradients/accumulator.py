@@ -81,7 +81,7 @@ def _by_array(arrays: Mapping[str, tuple[Device, Array]]) -> dict[_Names, tuple[
 
 
 def _add_up(sums: Sequence[Any]) -> Array:
-    """Return the only one of these arrays or `GradientSum`s, or else their total. None for none."""
+    """Return the total of these arrays or `GradientSum`s: the one itself if alone, and None for none."""
     if len(sums) < 2:
         return sums[0] if sums else None
     first, *rest = (it.decode() if isinstance(it, GradientSum) else it for it in sums)

@@ -11,7 +11,7 @@ from ..kernels.ops import Ops
 from ..quantization.gradients import BLOCK, GradientEncoding, Values
 from ..quantization.rounding import TICKS, round_to_16_bits
 
-#: The ticks of noise between two steps, of which each write takes the next.
+#: A step's writes take consecutive ticks of noise, and this many are set aside for each step.
 _TICKS_PER_STEP = 1021
 
 

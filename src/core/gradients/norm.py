@@ -58,7 +58,7 @@ def measure(
 
 
 def combine_norms(ops: Ops, rows: Iterable[tuple[str, Sequence[Scalar]]]) -> tuple[Scalar, Scalar]:
-    """The norm and the count of non-finite elements, from the norm kernel's totals by dtype."""
+    """Return the norm and the count of non-finite elements, from the norm kernel's totals by dtype."""
     norm, nonfinite = 0.0, 0.0
     for dtype, (*squares, count) in rows:
         norm, nonfinite = ops.hypot(norm, norm_from(ops, squares, dtype)), nonfinite + count
@@ -66,7 +66,7 @@ def combine_norms(ops: Ops, rows: Iterable[tuple[str, Sequence[Scalar]]]) -> tup
 
 
 class GradStats(NamedTuple):
-    """What one read of the gradients tells."""
+    """The norm of some gradients and their count of non-finite elements."""
 
     #: The L2 norm of all the gradients together.
     norm: float
@@ -86,7 +86,7 @@ def grad_stats(grads: Mapping[str, tuple[Device, Array]]) -> GradStats:
 
 
 def nonfinite_names(totals: Iterable[tuple[Sequence[str], Totals]]) -> list[str]:
-    """The tensors whose last total, the count of non-finite elements, is not zero."""
+    """Return the names of the tensors whose count of non-finite elements is not zero."""
     return [
         name for names, part in totals for name, row in zip(names, tensor_totals(part)) if row[-1]
     ]

@@ -160,7 +160,9 @@ class MultiGradients:
         with home.guard():
             for _, parts in sorted(by_device.items()):
                 terms = [(home.to_device(part.array), part.weight) for part in parts]
-                if len(terms) > 1:  # Nothing orders sources on one device, so their values do.
+                # Sources on one device have no order, so the terms are sorted by value to make the
+                # sum repeatable.
+                if len(terms) > 1:
                     dtype = getattr(xp, compute_dtype(dtype_name(parts[0].array)))
                     ranked = xp.sort(xp.stack([xp.astype(x, dtype) * w for x, w in terms]), axis=0)
                     terms = [(ranked[row, ...], 1.0) for row in range(len(terms))]

@@ -103,7 +103,7 @@ def scaler_inputs(scaler: LossScaler) -> dict[str, Scalar]:
 
 
 def next_loss_scale(ops: Ops, inputs: Mapping[str, Scalar], finite: Scalar) -> dict[str, Scalar]:
-    """The scale and the streak of finite steps, after a step whose `finite` is 1.0 or 0.0."""
+    """Return the scale and the streak of finite steps, after a step whose `finite` is 1.0 or 0.0."""
     scale, streak = inputs["loss_scale"], (inputs["streak"] + 1) * finite
     grows = streak >= inputs["growth_interval"]
     grown = scale * (1 + (inputs["growth_factor"] - 1) * ops.where(grows, finite, 0.0))

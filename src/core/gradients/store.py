@@ -24,13 +24,14 @@ from ..state.placement import reserve
 from .kernels import add_kernel, decode_kernel
 
 GradientFormat: TypeAlias = Literal["fp32", "bf16", "int8"]
-#: An int8 sum's error grows with the root of its micro-batches. Past this many it has a residual.
+#: An int8 sum's error grows with the square root of its micro-batches. Past this many it gains a
+#: residual byte.
 _WITHOUT_RESIDUAL = 32
 
 
 class SumLayout(NamedTuple):
     shape: tuple[int, ...]
-    #: What the sum is computed in.
+    #: The dtype that the sum is computed in.
     dtype: str
     encoding: GradientEncoding
 
@@ -48,9 +49,9 @@ class SumLayout(NamedTuple):
 
 
 class GradientSum:
-    """One parameter's sum of gradients. A step takes it in place of the gradient.
+    """One parameter's sum of gradients, which a step takes in place of the gradient.
 
-    Its value is the stored arrays' times `factor`. No method waits for a GPU that runs ahead.
+    Its value is `factor` times the decoded arrays. No method waits for a GPU.
     """
 
     def __init__(
@@ -79,12 +80,13 @@ class GradientSum:
         """Set the sum to zero, and keep its memory."""
         #: The number of gradients in it. At zero, the arrays' values mean nothing.
         self.count = 0
-        #: What `scale` has left pending: a number, or a 0-d array on the device.
+        #: The product of the `scale` calls that have not been applied: a number, or a 0-d array on
+        #: the device.
         self.factor: Scalar = 1.0
         self._writes = 0
         #: The encoding of the last write. A step reads the sum without its residual.
         self._written: GradientEncoding | None = None
-        #: The last write's `NORM_TOTALS`, and what `_read_totals` has made of them.
+        #: The `NORM_TOTALS` of the last write, and their values once `_read_totals` has read them.
         self._totals: Totals | None = None
         self._measured: tuple[float, float] | None = 0.0, 0.0
 
@@ -229,7 +231,7 @@ class GradientStore:
         self.sums: dict[Hashable, GradientSum] = {}
 
     def layout(self, shape: tuple[int, ...], dtype: str, is_small: bool) -> SumLayout:
-        """For gradients of `dtype`. As with state, small tensors are not compressed."""
+        """Return the layout of a sum of `dtype` gradients. As with state, small ones are not compressed."""
         exact = "fp64" if dtype == "float64" else "fp32"
         format = exact if self.format == "fp32" or is_small else self.format
         return SumLayout(shape, compute_dtype(dtype), GradientEncoding(format))

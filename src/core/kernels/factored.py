@@ -1,7 +1,7 @@
-"""Factored buffers with an array library's own operations, a run of elements at a time.
+"""Reads and writes factored buffers on the portable path, a run of elements at a time.
 
-To such a buffer a tensor has three axes, and its entries run along the first and the last: see
-`Buffer.axes`. So reading one is a broadcast along the middle axis, and writing one is a sum over it.
+For such a buffer a tensor is viewed as three axes, with an entry for each index of the first and
+the last: see `Buffer.axes`. Reading broadcasts along the middle axis, and writing sums over it.
 """
 
 import dataclasses
@@ -16,13 +16,14 @@ from ..arrays import Array, Namespace, Scalar
 from .kernel import Buffer, Kernel, MatrixShape
 from .ops import Ops
 
-#: The most terms that a library is asked to add at once. Some add them one after another.
+#: The most terms in one call of a library's `sum`. Some libraries add in sequence, which loses
+#: digits.
 _TERMS = 32
 
 
 @functools.cache
 def expanded(kernel: Kernel) -> Kernel:
-    """The same kernel with an entry for each element in place of each factored buffer."""
+    """Return the kernel with each factored buffer replaced by one with an entry per element."""
     if not kernel.factored:
         return kernel
 
@@ -42,13 +43,13 @@ def expanded(kernel: Kernel) -> Kernel:
 
 
 def piece_length(limit: int, block: int, matrix_shape: MatrixShape) -> int:
-    """Whole blocks up to `limit`, and whole matrices or rows too if they can be, which is quicker."""
+    """Return a length of whole blocks up to `limit`, and of whole matrices or rows if possible."""
     units = (math.lcm(block, it) for it in (math.prod(matrix_shape), matrix_shape[1], 1))
     return next(limit - limit % unit for unit in units if unit <= limit)
 
 
 class _Box(NamedTuple):
-    """Consecutive elements that have a shape along the three axes, and consecutive entries."""
+    """A run of elements that forms a box along the three axes, and so has consecutive entries."""
 
     start: int
     shape: tuple[int, int, int]
@@ -58,7 +59,7 @@ class _Box(NamedTuple):
 
 
 def _boxes(terms: int, width: int, start: int, stop: int) -> Iterator[_Box]:
-    """Five at most, which cover elements [start, stop) in order."""
+    """Yield the boxes that cover elements [start, stop), in order. There are at most five."""
     while start < stop:
         line, offset = divmod(start, width)
         (outer, term), left = divmod(line, terms), stop - start
@@ -84,7 +85,7 @@ def broadcast(
     start: int,
     stop: int,
 ) -> Array:
-    """The entry of each of elements [start, stop). `entries` gives a run of the buffer."""
+    """Return the entry for each of elements [start, stop). `entries` reads a run of the buffer."""
     parts = []
     for box in _boxes(*buffer.axes(matrix_shape), start, stop):
         outer, _, width = box.shape
@@ -94,7 +95,7 @@ def broadcast(
 
 
 def _sum(xp: Namespace, x: Array) -> Array:
-    """Over the middle axis, as a tree."""
+    """Sum over the middle axis as a tree, `_TERMS` at a time."""
     outer, terms, width = x.shape
     if terms <= _TERMS:
         return xp.sum(x, axis=1)
@@ -105,9 +106,9 @@ def _sum(xp: Namespace, x: Array) -> Array:
 
 
 class Sums:
-    """Adds up a tensor's values for one buffer, as they come in order.
+    """Sums a tensor's values into one factored buffer, as they arrive in order.
 
-    It keeps only the sums that are unfinished, and the rounding errors that they have met.
+    It keeps only the unfinished sums, and their rounding errors.
     """
 
     def __init__(self, xp: Namespace, buffer: Buffer, matrix_shape: MatrixShape) -> None:
@@ -118,7 +119,7 @@ class Sums:
         self.finished = 0
 
     def add(self, values: Array) -> Array | None:
-        """The entries that these values complete, if any."""
+        """Add the next values, and return the entries that they complete, if any."""
         xp, start, done = self._xp, self._position, []
         self._position += values.shape[0]
         for box in _boxes(self._terms, self._width, start, self._position):
@@ -133,7 +134,7 @@ class Sums:
         return joined(xp, done) if done else None
 
     def _carry(self, sums: Array, start: int, first: bool) -> Array:
-        """Kahan's summation, into the open sums from `start` on."""
+        """Add to the unfinished sums from `start` on, with Kahan's compensation."""
         xp, stop, error = self._xp, start + sums.shape[0], self._xp.zeros_like(sums)
         if self._open is None:
             self._open = xp.zeros((2, self._width), dtype=sums.dtype, device=device(sums))

@@ -1,7 +1,7 @@
 """Norms that neither overflow nor underflow, in one read and with no wider dtype.
 
-Squares are summed three times over: as they are, scaled down and scaled up. The plain sum serves
-unless it left the dtype's range, and then one of the others has not.
+The squares are summed three times: as they are, scaled down and scaled up. The plain sum is used
+unless it has left the dtype's range, in which case one of the other two has not.
 """
 
 import functools
@@ -31,7 +31,7 @@ def squares(x: Array, dtype: str) -> tuple[Array, ...]:
 
 
 def norm_from(ops: Ops, sums: Sequence[Scalar], dtype: str) -> Scalar:
-    """The norm from the three sums of `squares`, which may be 0-d float64 arrays."""
+    """Return the norm from the three sums of `squares`, which may be 0-d float64 arrays."""
     plain, large, small = (ops.sqrt(total) for total in sums)
     down, up, tiny = _RANGES[dtype]
     return ops.where(
@@ -42,7 +42,7 @@ def norm_from(ops: Ops, sums: Sequence[Scalar], dtype: str) -> Scalar:
 
 
 def rescaled(ops: Ops, x: Array, factor: Scalar) -> Array:
-    """x times a factor that may itself be too small for float32."""
+    """Return x times a factor that may itself be too small for float32."""
     tiny = ops.abs(factor) < 2.0**-100
     return ops.where(tiny, x * 2.0**-64 * (factor * 2.0**64), x * factor)
 
@@ -52,7 +52,7 @@ NORM_TOTALS = (*square_names("grad"), "nonfinite")
 
 
 def norm_totals(ops: Ops, x: Array, dtype: str, finite: Array) -> dict[str, Array]:
-    """Each element's terms of `NORM_TOTALS`: its `squares`, and 1 unless it is `finite`."""
+    """Return each element's terms of `NORM_TOTALS`: its `squares`, and 1 unless it is `finite`."""
     return dict(zip(NORM_TOTALS, (*squares(x, dtype), ops.where(finite, 0.0, 1.0))))
 
 

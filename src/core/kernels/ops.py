@@ -70,7 +70,7 @@ class Ops:
 
     #: False for the padding of a last, partial block.
     valid: Any = True
-    #: Each block's identity for rounding noise: its parameter's key plus its index.
+    #: The seed of each block's rounding noise: its parameter's key plus its index.
     block_key: Array = None
 
     def __init__(
@@ -89,7 +89,7 @@ class Ops:
         )
 
     def _call(self, name: str, *args: Any) -> Array:
-        """Call the library, with numbers as arrays: not every library takes them bare."""
+        """Call a function of the library, passing numbers as arrays, which some libraries require."""
         values = args[1:] if name == "where" else args
         like = next((value for value in values if not is_number(value)), args[0])
         xp = self._xp or array_namespace(like)
@@ -142,8 +142,9 @@ class Ops:
         return self._xp.sum(x, axis=1, keepdims=True, dtype=self._xp.int32)
 
     def block_least_positive(self, x: Array) -> Array:
-        """Of int32 values that are not negative. It is zero for a block of zeros."""
-        top = 2**31 - 1  # Adding it wraps for every value but zero, which so becomes the largest.
+        """The least positive value in each block of non-negative int32s; zero for a block of zeros."""
+        # Adding this wraps every value around but zero, which therefore becomes the largest.
+        top = 2**31 - 1
         return self.block_min(x + top) - top
 
     def position(self, window: Array, length: int) -> Array:
@@ -151,7 +152,7 @@ class Ops:
         return window + self._xp.arange(length, dtype=self._xp.int32, device=device(window))
 
     def all_finite(self, *values: Array) -> Any:
-        """Where every value is finite. A fused kernel may assume so, and go back if it is not."""
+        """True where every value is finite. A fused kernel may assume so, and redo a block that is not."""
         finite = self.isfinite(values[0])
         for value in values[1:]:
             finite = finite & self.isfinite(value)

@@ -20,13 +20,13 @@ class DeviceId(NamedTuple):
 
     @classmethod
     def parse(cls, device: object) -> "DeviceId":
-        """From "cuda:1", "cpu", or anything that prints so."""
+        """Parse "cuda:1", "cpu", or an object that prints that way."""
         kind, _, number = str(device).rpartition(":")
         return cls(kind, int(number)) if kind and number.isdigit() else cls(str(device))
 
 
 class Layout(NamedTuple):
-    """How an array's elements lie in memory."""
+    """The memory layout of an array."""
 
     strides: tuple[int, ...]  # in bytes
     writable: bool
@@ -35,16 +35,16 @@ class Layout(NamedTuple):
 
 
 class Scan(NamedTuple):
-    """Facts about some arrays. Each list has an entry per array."""
+    """The layouts and addresses of some arrays. Each list has an entry per array."""
 
-    #: Together they change if an array's shape, dtype, device or layout does.
+    #: Values that change if an array's shape, dtype, device or layout does.
     columns: list[list[Any]]
     addresses: list[int]
 
 
 @dataclass(frozen=True)
 class ColumnFingerprint:
-    """A `Memory.fingerprint` that a plan can compare array by array, and that finds addresses too."""
+    """A `Memory.fingerprint` that can be compared array by array, and that also returns addresses."""
 
     scan: Callable[[Sequence[Array]], Scan]
 
@@ -131,7 +131,8 @@ class Backend:
     put: Callable[[Array, Array, Array], None] | None = None
     #: A sparse array's sorted, distinct row-major indices and its values; None for a dense one.
     entries: Callable[[Array], tuple[Array, Array] | None] | None = None
-    #: Told of the user's arrays that a fused kernel has written, for autograd's sake.
+    #: Called with the user's arrays that a fused kernel has written, so that autograd can learn of
+    #: it.
     mark_written: Callable[[Sequence[Array]], None] | None = None
     #: Entered around all work on a device: to make it current, or to silence autograd or warnings.
     context: Callable[[DeviceId], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
@@ -139,6 +140,6 @@ class Backend:
     priority: int = 0
 
     def launcher(self, kernel: Kernel, device: DeviceId) -> Launcher | None:
-        """What `compile` or `compile_factored` gives, whichever is for this kernel."""
+        """Compile a kernel with `compile_factored` if it has factored buffers, or else with `compile`."""
         hook = self.compile_factored if kernel.factored else self.compile
         return hook(kernel, device) if hook else None

@@ -14,15 +14,16 @@ from ..quantization.rounding import int32
 from .device import Device, device_of, to_host
 from .offload import wait_for_writers
 
-#: Elements copied at a time for a fused kernel that cannot take an array as it lies.
+#: The elements that are copied at a time for a fused kernel, if an array is not contiguous and
+#: aligned.
 STAGING = 1 << 19
-#: The same where some arrays are offloaded, and each piece waits for the device. At 40 bytes an
+#: The same for offloaded arrays. It is larger, as each piece waits for the device. At 40 bytes an
 #: element, as for amsgrad on float64 weights, a piece and its results take 160 MiB.
 OFFLOAD_STAGING = 1 << 21
 
 
 def run(device: Device, kernel: Kernel, batch: Batch, direct: bool) -> Totals | None:
-    """Run non-empty tensors. `direct` says that a fused kernel can take every array as it is."""
+    """Run a kernel on non-empty tensors. `direct` says that all arrays are contiguous and aligned."""
     with device.guard():
         launcher = device.launcher(kernel)
         if launcher and direct:
@@ -73,9 +74,10 @@ def run_one(
 def _run_in_pieces(
     device: Device, kernel: Kernel, launcher: Launcher | None, batch: Batch, index: int
 ) -> list[Array]:
-    """Returns each piece's partial sums. Offloaded arrays are staged through the device.
+    """Run one tensor a piece at a time, and return each piece's partial sums.
 
-    Factored buffers are broadcast and summed here, so `launcher` is for the expanded kernel.
+    Offloaded arrays are staged through the device. Factored buffers are broadcast and summed here,
+    so `launcher` is for the expanded kernel.
     """
     xp = device.xp
     arrays = {name: device.gather(batch.arrays[name][index]) for name in kernel.buffers}
@@ -125,7 +127,7 @@ def _run_in_pieces(
                 device.ops(), plain, vectors, stop - start, key, scalars, device.native
             )
             partials += [xp.stack(sums)[None, :]] if sums else []
-            # An output may be a view of an input, so none is written until all are their own.
+            # An output may be a view of an input, so all are copied before any is written.
             outputs = {name: device.copy(output) for name, output in outputs.items()}
         for name, output in outputs.items():
             if name not in summed:
@@ -156,14 +158,14 @@ def _plain_copy(device: Device, vector: Array) -> Array:
 
 
 def batch_totals(totals: Totals) -> Array:
-    """Each total over the whole batch, as a vector that stays on its device."""
+    """Return each total summed over the batch, as a vector that stays on its device."""
     device = device_of(totals.partials)
     with device.guard():
         return device.xp.sum(totals.partials, axis=0)
 
 
 def tensor_totals(totals: Totals) -> list[list[float]]:
-    """Each tensor's totals, on the host."""
+    """Return each tensor's totals, on the host."""
     rows, zeros = to_host(totals.partials).tolist(), [[0.0] * totals.partials.shape[1]]
     return [
         [math.fsum(column) if math.isfinite(sum(column)) else sum(column) for column in zip(*part)]

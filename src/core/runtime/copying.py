@@ -91,7 +91,7 @@ class _Pipeline:
         return self._slice(name, buffers[name], it.offset, it.offset + it.stop - it.start)
 
     def pairs(self, number: int, names: Collection[str]) -> list[tuple[Array, Array]]:
-        """A piece's arrays, each on the device and on the host."""
+        """Return a piece's arrays, as pairs of one on the device and one on the host."""
         cells = itertools.product(names, self.pieces[number])
         return [(self._on_device(number, *cell), self._original(*cell)) for cell in cells]
 
@@ -150,12 +150,12 @@ def _swap(ops: Ops, inputs: Mapping[str, Array], _: Mapping[str, Scalar]) -> dic
     return {"m": inputs["v"], "v": inputs["m"]}
 
 
-#: It reads and writes memory as a step does with int8 state.
+#: The kernel for timing both paths. It reads and writes memory as a step does with int8 state.
 _TRIAL = Kernel("the timing of offload", _swap, {"m": Buffer("int8"), "v": Buffer("int8")})
 
 
 def _seconds(device: Device, work: Callable[[], object]) -> float:
-    """The least time of a few runs. The first also compiles, and allocates the buffers."""
+    """Return the shortest of a few runs' times. The first run also compiles and allocates."""
     assert device.backend.synchronize
     times = []
     for _ in range(3):

@@ -27,13 +27,13 @@ _finder: Callable[[Array, str | None], Backend] = _unwired
 
 
 def set_backend_finder(finder: Callable[[Array, str | None], Backend]) -> None:
-    """Give the core its way to find an array's backend, which the core cannot import."""
+    """Set the function that finds an array's backend. The core cannot import the backends itself."""
     global _finder
     _finder = finder
 
 
 def find_backend(array: Array, name: str | None = None) -> Backend:
-    """The backend that takes `array`: the one of this name, or else by the array's type."""
+    """Return the backend of this name, or for None the one that accepts the array's type."""
     return _finder(array, None if name == PORTABLE else name)
 
 
@@ -45,7 +45,7 @@ def chosen_backend(name: str | None) -> str | None:
 
 
 def device_of(array: Array, backend: str | None = None, what: str = "the array") -> "Device":
-    """Where `array` lives. `backend` is a name, "portable", or None to go by the array."""
+    """Return an array's device. `backend` is a name, "portable", or None to infer it from the array."""
     portable = backend == PORTABLE
     try:
         owner = find_backend(array, backend)
@@ -108,7 +108,7 @@ class Device:
         return self.backend.context(self.id)
 
     def watch(self, scalar: Array) -> Callable[[], float | None]:
-        """Start reading a 0-d array. The result returns its value, or None until that has arrived."""
+        """Start reading a 0-d array. Returns a function that gives its value, or None until it arrives."""
         assert self._watch
         return self._watch(scalar)
 
@@ -119,7 +119,7 @@ class Device:
         return Ops(self.xp, self.backend.bitcast)
 
     def launcher(self, kernel: Kernel) -> Launcher | None:
-        """The fused form of a kernel, if there is one."""
+        """Return the fused form of a kernel, or None if it takes the portable path."""
         if kernel not in self._launchers:
             try:
                 with FIRST_USE_LOCK:
@@ -133,7 +133,7 @@ class Device:
         return self._launchers[kernel]
 
     def mark_written(self, kernel: Kernel, arrays: Mapping[str, Sequence[Array]]) -> None:
-        """Tell the library which of the user's arrays a fused kernel has written behind its back."""
+        """Tell the array library which of the user's arrays a fused kernel has written."""
         if self.backend.mark_written:
             for name in _user_written(kernel):
                 self.backend.mark_written(arrays[name])
@@ -143,7 +143,7 @@ class Device:
         return memory.layout(array).writable if memory else bool(is_writeable_array(array))
 
     def direct(self, array: Array, written: bool = False) -> bool:
-        """Whether a fused kernel can take the array as it is."""
+        """Whether the array is contiguous and aligned, and writable if the kernel writes it."""
         if self.backend.memory is None:
             return not written or self.writable(array)
         layout = self.backend.memory.layout(array)
@@ -154,7 +154,7 @@ class Device:
 
     def zeros(self, shape: int | tuple[int, ...], dtype: str) -> Array:
         shape = (shape,) if isinstance(shape, int) else shape
-        with self.guard():  # CuPy goes by the current device, whatever it is told.
+        with self.guard():  # CuPy allocates on the current device, whatever `device` says.
             return self.xp.zeros(shape, dtype=getattr(self.xp, dtype), device=self.native)
 
     def from_numbers(self, values: Sequence[Any]) -> Array:
@@ -176,16 +176,16 @@ class Device:
         return self.backend.accepts(array) and self.backend.device_of(array) == self.id
 
     def gather(self, array: Array) -> Array:
-        """The array, or a whole copy here if it is spread over a mesh that starts at this device."""
+        """Return the array, or a whole copy on this device if it is sharded over a mesh."""
         transfer = self.backend.transfer
         return transfer(array, self.id) if transfer and mesh_sharding(array) else array
 
     def scatter(self, array: Array, like: Array) -> Array:
-        """The inverse of `gather`: the array, spread as `like` is."""
+        """The inverse of `gather`: return the array sharded as `like` is."""
         return to_device(array, sharding) if (sharding := mesh_sharding(like)) else array
 
     def to_device(self, array: Array) -> Array:
-        """The array itself if it is here, otherwise a copy here, from any library."""
+        """Return the array if it is on this device, or else a copy on it. It may be of any library."""
         if self.holds(array):
             return array
         if self.backend.transfer and self.backend.accepts(array):

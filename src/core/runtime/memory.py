@@ -1,4 +1,4 @@
-"""Where arrays lie: whether they share memory, and whether they still lie as they did."""
+"""Finds arrays that share memory, and arrays whose layout or address has changed."""
 
 import bisect
 import functools
@@ -11,7 +11,7 @@ from ..arrays import ITEM_BYTES, Array, dtype_name, size_of
 from .backend import ColumnFingerprint, DeviceId, Scan
 from .device import Device, find_backend
 
-#: What reading raises for a value that is no array, or for a lazy, sparse or meta tensor.
+#: The errors from reading the address of a non-array, or of a lazy, sparse or meta tensor.
 _UNREADABLE = (AttributeError, BufferError, TypeError, ValueError, RuntimeError)
 
 
@@ -24,7 +24,7 @@ class Extent(NamedTuple):
 
 
 def identity(device: Device, array: Array) -> Hashable | None:
-    """Equal for arrays where writing one is writing the other. None if it cannot be written."""
+    """Return a key that is equal for views of the very same elements. None for a read-only array."""
     memory = device.backend.memory
     if size_of(array) == 0 or not device.writable(array):
         return None
@@ -57,7 +57,7 @@ def _overlaps_itself(device: Device, array: Array) -> bool:
 
 
 def written_extent(device: Device, array: Array, what: str) -> Extent | None:
-    """The extent of an array that will be written, unless its elements overlap each other."""
+    """Return the extent of an array that will be written. Raises if its elements overlap."""
     span = extent(device, array) if device.writable(array) else None
     if span and _overlaps_itself(device, array):
         raise ValueError(f"{what} is a view whose elements overlap each other; copy it")
@@ -101,7 +101,7 @@ class WrittenMemory:
     def touching(
         self, device_id: DeviceId, starts: Sequence[int], lengths: Sequence[int]
     ) -> list[int]:
-        """The positions of the address ranges that meet written memory."""
+        """Return the positions of those address ranges that overlap written memory."""
         if device_id not in self._ranges:
             return []
         written_starts, written_stops = self._ranges[device_id]
@@ -111,7 +111,7 @@ class WrittenMemory:
 
 
 def location(array: Array, backend: str | None) -> int | None:
-    """A number that arrays with the same `identity` share. None if it is no array, or has none."""
+    """Return a cheap hash of `identity`, or None if the value is not an array that has one."""
     try:
         memory = find_backend(array, backend).memory
         return memory.address(array) if memory else id(array)
@@ -153,7 +153,7 @@ class Fingerprint(NamedTuple):
 
     @classmethod
     def of(cls, device: Device, array: Array, direct: bool, located: bool) -> "Fingerprint":
-        """A `direct` array is quicker to check. A `located` one must also keep its address."""
+        """Fingerprint an array. A `direct` one is quicker to check; a `located` one keeps its address."""
         scan = _scanner(device, direct, located)
         columns, (address,) = scan([array])
         return cls(scan, type(array), columns, address if located else None)
@@ -180,7 +180,7 @@ class Fingerprints:
     def match(
         self, arrays: Sequence[Array], select: Callable[[list[Any]], Sequence[Any]]
     ) -> list[int] | None:
-        """The arrays' addresses, or None unless they match the fingerprints that `select` picks."""
+        """Return the arrays' addresses, or None unless they match the fingerprints that `select` picks."""
         if operator.countOf(map(type, arrays), self._kind) < len(arrays):
             return None
         try:

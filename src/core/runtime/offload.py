@@ -35,7 +35,7 @@ class _Slab(NamedTuple):
     process: int
 
 
-#: By first address.
+#: The live slabs, by their first address.
 _slabs: dict[int, _Slab] = {}
 
 
@@ -52,7 +52,7 @@ def _is_out_of_memory(error: MemoryError | OSError) -> bool:
 
 
 def _host_memory(device: Device, size: int) -> Any:
-    """A buffer of zeros, which is pinned if the device can pin."""
+    """Return a buffer of zeros, which is pinned if the device can use pinned memory."""
     try:
         if device.can_pin:
             assert device.backend.pin
@@ -101,7 +101,7 @@ def _add_slab(buffer: Any, offload: Offload, pinned_for: Device | None) -> None:
 
 
 def _drop_slab(start: int, slab: _Slab) -> None:
-    if _slabs.get(start) is slab:  # Another may have been given its address already.
+    if _slabs.get(start) is slab:  # A newer slab may have been given the same address.
         del _slabs[start]
 
 
@@ -113,15 +113,15 @@ def _slab_of(array: Array) -> _Slab | None:
 
 
 def is_offloaded(array: Array) -> bool:
-    """Whether the array lies in an arena."""
+    """Whether the array is part of an arena."""
     return _slab_of(array) is not None
 
 
 def is_placed(array: Array, device: Device, offload: Offload) -> bool:
-    """Whether the array can stay where it is, for this device and this option.
+    """Whether the array is already offloaded as this device and this option need.
 
-    A device that cannot pin takes memory that is pinned for another. So state stays in place while
-    its weight moves between a GPU and the host.
+    For a device that cannot pin, memory pinned for another device will do. So state stays in place
+    while its weight moves between a GPU and the host.
     """
     if size_of(array) == 0:
         return device.host.holds(array)

@@ -1,7 +1,8 @@
 """Memory that is mapped from nameless scratch files, for `offload="disk"`.
 
 A mapping holds a file descriptor. So only the first few requests get a file of exactly their size,
-and later ones share files that double in size. A file goes with its last array, or with the process.
+and later ones share files that double in size. A file is deleted with its last array, or when the
+process ends.
 """
 
 import mmap
@@ -40,7 +41,7 @@ def _candidate_folders() -> list[str]:
 
 
 def default_folder() -> str:
-    """The temporary folder if that is on a disk, and otherwise another folder that is."""
+    """Return the temporary folder if it is on a disk, and otherwise another folder that is."""
     for folder in (candidates := _candidate_folders()):
         if os.access(folder, os.W_OK | os.X_OK) and not _is_in_memory(folder):
             return folder
@@ -67,7 +68,7 @@ class ScratchFile(mmap.mmap):
         return self
 
     def take(self, size: int) -> memoryview:
-        """Return the next bytes. Their room is reserved, as a full disk under a mapping is a SIGBUS."""
+        """Return the next bytes. Their disk space is reserved, as a full disk would cause a SIGBUS."""
         start = self.used
         if hasattr(os, "posix_fallocate"):
             os.posix_fallocate(self._descriptor, start, size)

@@ -1,4 +1,4 @@
-"""Values at sorted row-major indices. The array API can gather them, but cannot assign to them."""
+"""Sparse arrays as values at sorted row-major indices, with only the array API's operations."""
 
 from typing import NamedTuple
 
@@ -18,20 +18,20 @@ def index_dtype(size: int) -> str:
 
 
 def true_indices(device: Device, mask: Array, start: int, size: int) -> Array:
-    """Where a piece of an array of `size` elements is true, if the piece begins at `start`."""
+    """Return the indices where `mask` is true. It covers elements from `start` of `size` in all."""
     xp, dtype = device.xp, getattr(device.xp, index_dtype(size))
     try:
         return xp.astype(xp.nonzero(mask)[0], dtype) + start
-    except ValueError:  # The library answers in int64, which this device lacks.
+    except ValueError:  # The library returns int64, which this device lacks.
         return xp.arange(start, start + mask.shape[0], dtype=dtype, device=device.native)[mask]
 
 
 def _search(xp: Namespace, ordered: Array, expected: Array) -> Array:
-    """Where each of `expected` is in `ordered`, if it is there; otherwise any valid place."""
+    """Return the position of each of `expected` in `ordered`, or any valid position if it is absent."""
     last = ordered.shape[0] - 1
     try:
         return xp.clip(xp.searchsorted(ordered, expected), max=last)
-    except ValueError:  # As above.
+    except ValueError:  # The library returns int64, which this device lacks.
         places = xp.zeros_like(expected)
         for bit in reversed(range(last.bit_length())):
             further = xp.clip(places + (1 << bit), max=last)
@@ -57,7 +57,7 @@ def union(xp: Namespace, a: Array, b: Array) -> Array:
 
 
 def look_up(xp: Namespace, entries: Entries, expected: Array, otherwise: Array) -> Array:
-    """The values at the indices `expected`, with those of `otherwise` where there is none."""
+    """Return the values at the indices `expected`, and those of `otherwise` where none is stored."""
     if entries.indices.shape[0] == 0:
         return otherwise
     expected = xp.astype(expected, entries.indices.dtype, copy=False)
@@ -67,14 +67,14 @@ def look_up(xp: Namespace, entries: Entries, expected: Array, otherwise: Array) 
 
 
 def overlay(device: Device, entries: Entries, start: int, run: Array) -> Array:
-    """A run of elements that begins at `start`, with the entries that fall in it laid on top."""
+    """Return `run`, the elements from `start` on, with the entries that fall inside it assigned."""
     dtype = entries.indices.dtype
     expected = device.xp.arange(start, start + run.shape[0], dtype=dtype, device=device.native)
     return look_up(device.xp, entries, expected, run)
 
 
 def put(device: Device, array: Array, entries: Entries) -> Array:
-    """The array with these entries assigned: itself, if it is writable."""
+    """Assign these entries, in place if the array is writable, and return the result."""
     xp, size = device.xp, size_of(array)
     if not device.writable(array):
         return xp.reshape(overlay(device, entries, 0, read_run(xp, array, 0, size)), array.shape)
@@ -89,7 +89,7 @@ def put(device: Device, array: Array, entries: Entries) -> Array:
 
 
 def dense(device: Device, array: Array) -> Array:
-    """The array itself, or a dense copy of a sparse one."""
+    """Return a dense array as it is, and a dense copy of a sparse one."""
     entries = device.entries(array)
     if entries is None:
         return array

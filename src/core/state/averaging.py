@@ -39,7 +39,7 @@ def _shift_kernel(encoding: StateEncoding, name: str, dtype: str, keeps_state: b
 
 
 def check_movable(name: str, param: Array, state: ParamState) -> None:
-    """Raise unless the state is this parameter's, so that no weight moves unless all can."""
+    """Raise unless the state fits this parameter. Call it for all before moving any weight."""
     is_narrow = compute_dtype(dtype_name(param)) != dtype_name(param)
     if tuple(param.shape) != state.shape or (state.encoding.has_residual and not is_narrow):
         raise ValueError(

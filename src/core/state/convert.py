@@ -23,7 +23,7 @@ PIECE = 1 << 18
 
 
 def zero_arrays(device: Device, layout: StateLayout) -> dict[str, Array]:
-    """State that is all zeros. In every format that is arrays of zeros."""
+    """Return the arrays of a state that is all zeros, which in every format are zeros too."""
     return {name: device.zeros(*spec) for name, spec in layout.arrays.items()}
 
 
@@ -74,7 +74,7 @@ def decode_range(device: Device, state: ParamState, start: int, stop: int) -> di
 def significant(
     device: Device, coded: StateEncoding, values: Mapping[str, Array], limit: float
 ) -> Array:
-    """The mask of sparse state's entries: some average, or the root of some magnitude, exceeds `limit`."""
+    """Return the mask of the elements that sparse state keeps: those with a state above `limit`."""
     xp = device.xp
     sizes = (
         xp.sqrt(values[name]) if moment.is_square else xp.abs(values[name])
@@ -115,7 +115,7 @@ def encode_arrays(device: Device, layout: StateLayout, source: Source) -> dict[s
 
 
 def reusable_arrays(state: ParamState, layout: StateLayout) -> dict[str, Array]:
-    """The state's arrays that mean the same in `layout`."""
+    """Return those of the state's arrays that `layout` can keep without conversion."""
     old, new = state.encoding, layout.encoding
     if SPARSE in (state.format, format_name(layout.format)):
         is_same = (state.format, old) == (format_name(layout.format), new)
@@ -126,7 +126,7 @@ def reusable_arrays(state: ParamState, layout: StateLayout) -> dict[str, Array]:
 
 
 def convert_state(device: Device, state: ParamState, layout: StateLayout) -> ParamState:
-    """The state on `device` and in `layout`, without its extras. Arrays that can be are shared."""
+    """Return the state on `device` and in `layout`, without its extras, sharing what arrays it can."""
     reused = {name: device.to_device(x) for name, x in reusable_arrays(state, layout).items()}
     if all(name in reused for name in state.arrays.keys() & layout.arrays.keys()):
         added = {n: device.zeros(*spec) for n, spec in layout.arrays.items() if n not in reused}
@@ -138,7 +138,8 @@ def convert_state(device: Device, state: ParamState, layout: StateLayout) -> Par
             values = decode_range(origin, state, start, stop)
             if layout.format == "fp64":
                 return values
-            xp = origin.xp  # They are narrowed here, as `device` may have no float64.
+            # The values are narrowed before they move, as `device` may have no float64.
+            xp = origin.xp
             return {name: xp.astype(x, xp.float32, copy=False) for name, x in values.items()}
 
     with device.guard():
@@ -149,7 +150,7 @@ def convert_state(device: Device, state: ParamState, layout: StateLayout) -> Par
 
 
 def decode_state(state: ParamState, backend: str | None = None) -> dict[str, Array]:
-    """Each state as a new float array of the parameter's shape, or a factor that broadcasts to it."""
+    """Return each state as a new float array of the parameter's shape, or one that broadcasts to it."""
     device = state.device(backend)
     if device is None:
         return {}

@@ -13,7 +13,8 @@ class MemoryEstimate:
     """Bytes on the parameters' devices, and off them. Activations come on top."""
 
     weights: int = 0
-    #: Or their store. One gradient, or FSDP's group of them, exists beside it for a moment.
+    #: The gradients or their store. One gradient, or FSDP's group of them, briefly exists beside a
+    #: store.
     gradients: int = 0
     state: int = 0
     #: State and stored gradients in host memory or in scratch files.
@@ -29,7 +30,7 @@ def _bytes(specs: Iterable[tuple[int, str]]) -> int:
 
 
 def estimate_gradient(specs: Iterable[tuple[int, str]], is_offloaded: bool) -> MemoryEstimate:
-    """`specs` has the length and dtype of each of its arrays."""
+    """Return the memory of a stored gradient, from the length and dtype of each of its arrays."""
     return MemoryEstimate(**{"offloaded" if is_offloaded else "gradients": _bytes(specs)})
 
 

@@ -1,14 +1,15 @@
 """Limits on making sparse state dense while loading, before its parameter has been seen.
 
-A dense state's arrays vouch for its shape. A sparse one can claim any shape in a few bytes.
+A dense state's shape is bounded by the size of its arrays. A damaged sparse state can claim any
+shape in a few bytes.
 """
 
 from ..errors import CheckpointError
 from .param_state import ParamState
 
-#: From this many elements, a shape must be borne out by the indices.
+#: From this many elements on, the claimed shape is checked against the indices.
 _HUGE = 1 << 28
-#: How many times further than its last index such a shape may reach.
+#: Such a shape may have this many times as many elements as its last index.
 _MAX_REACH = 1 << 10
 
 
@@ -27,9 +28,9 @@ def check_plausible_size(name: str, state: ParamState) -> None:
 
 
 class ExpansionBudget:
-    """Counts the dense state that one load makes. The rest is converted at its first step."""
+    """Bounds the dense state that one load makes. The rest is converted at its first step."""
 
-    #: The bytes, counted as float32, that a load may expand beyond `_RATIO` times those it read.
+    #: A load may make `_RATIO` times the bytes that it read, plus `_ALLOWANCE`, counted as float32.
     _ALLOWANCE, _RATIO = 1 << 24, 16
 
     def __init__(self) -> None:

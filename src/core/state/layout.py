@@ -81,7 +81,7 @@ class StateLayout(NamedTuple):
 
 
 def allows_sparse(rule: Rule, static: StaticConfig) -> bool:
-    """Whether an element with no state can be stepped by itself, as one whose state is zero."""
+    """Whether the rule can step any subset of elements, taking a missing state as zero."""
     has_scalars = encoding(SPARSE, static.states).scalars
     return not (needs_whole_tensors(rule, static) or static.initial or has_scalars)
 
@@ -97,9 +97,9 @@ def state_layout(
     param: Array = None,
     shard: Shard | None = None,
 ) -> StateLayout:
-    """The layout for a parameter of this shape and dtype. Raises if the rule cannot step it.
+    """Return the state's layout for a parameter of this shape and dtype, or raise if there is none.
 
-    `param` is only for a `state=` function to look at. For a shard, the whole tensor counts.
+    `param` is only passed on to a `state=` function. A shard is judged by its whole tensor.
     """
     whole, size = (shard.whole, shard.size) if shard else (param, math.prod(shape))
     whole_shape = tuple(shard.whole.shape) if shard else shape

@@ -40,7 +40,7 @@ class ParamState(dict[str, Any]):
 
     def __init__(self, *args: Any, **entries: Any) -> None:
         super().__init__(*args, **entries)
-        #: Unique to this object and its present entries, so a plan can check them by one number.
+        #: A number that changes whenever an entry does, so that a plan can check them all at once.
         self.revision = next(_revisions)
 
     def __setitem__(self, name: str, value: Any) -> None:
@@ -97,7 +97,7 @@ class ParamState(dict[str, Any]):
 
     @property
     def extras(self) -> dict[str, Any]:
-        """What others have added, as wrappers of torch's optimizers do."""
+        """The entries that other code has added, as wrappers of torch's optimizers do."""
         return {name: value for name, value in self.items() if self._is_extra(name)}
 
     @property
@@ -117,14 +117,14 @@ class ParamState(dict[str, Any]):
         return next((device_of(array, backend) for array in self.arrays.values()), None)
 
     def replace_arrays(self, arrays: Mapping[str, Array]) -> None:
-        """Take a step's results, where it could not write in place. The plan stays valid."""
+        """Replace arrays that a step could not write in place, and keep the revision."""
         dict.update(self, arrays)
 
 
 def new_state(
     layout: StateLayout, arrays: Mapping[str, Array], key: int, step: int = 0
 ) -> ParamState:
-    """The state with these arrays. `key` is the identity of its rounding noise."""
+    """Return a state with these arrays. `key` seeds its rounding noise."""
     return ParamState({"step": step, **layout.header, "key": key}, **arrays)
 
 

@@ -14,7 +14,7 @@ from .param_state import ParamState
 
 
 def reserve(needs: Iterable[tuple[Place, Iterable[ArraySpec]]]) -> dict[Place, Arena]:
-    """An arena for each place that offloads. Raises if there is too little memory."""
+    """Return an arena for each place that offloads. Raises if there is too little memory."""
     specs = collections.defaultdict[tuple[Device, Offload], list[ArraySpec]](list)
     for place, more in needs:
         if place.offload:
@@ -23,7 +23,7 @@ def reserve(needs: Iterable[tuple[Place, Iterable[ArraySpec]]]) -> dict[Place, A
 
 
 def _placed_arrays(state: ParamState | None, place: Place, layout: StateLayout) -> dict[str, Array]:
-    """The offloaded arrays of a state that can stay where they are, in the host's library."""
+    """Return those of a state's arrays that are already offloaded to `place`, as host arrays."""
     if not (state and place.offload):
         return {}
     arrays, host = reusable_arrays(state, layout), place.home
@@ -38,7 +38,7 @@ def _placed_arrays(state: ParamState | None, place: Place, layout: StateLayout) 
 
 
 def missing_specs(state: ParamState | None, place: Place, layout: StateLayout) -> list[ArraySpec]:
-    """What `place_arrays` will take from an arena."""
+    """Return the specs of the arrays that `place_arrays` will take from an arena."""
     placed = _placed_arrays(state, place, layout)
     return [spec for name, spec in layout.arrays.items() if name not in placed]
 
@@ -51,7 +51,7 @@ def _fill(target: Array, source: Array) -> Array:
 def place_arrays(
     state: ParamState | None, place: Place, layout: StateLayout, arena: Arena | None
 ) -> dict[str, Array]:
-    """The state's arrays in this layout and place; zeros for no state. `state` is left alone."""
+    """Return a state's arrays in this layout and place, or zeros for None. `state` is not changed."""
     device = place.device
     if not state:
         if arena:

@@ -66,7 +66,7 @@ def export_state_dict(
 def stored_group(
     stored: Mapping[str, Any], origins: Collection[int], rule: Rule, what: str
 ) -> dict[str, Any]:
-    """The saved options of some parameters, which must all have been in one group, of this rule."""
+    """Return the saved options of some parameters, which must have shared one group of this rule."""
     groups = [stored["groups"][origin] for origin in origins]
     for group in groups:
         check_rule(rule, group.get("rule", stored["rule"]))
@@ -108,7 +108,7 @@ def _is_group(group: object) -> bool:
 
 
 def check_outline(state: object) -> None:
-    """Check all of a state dict that needs no rule, apart from its parameters' states."""
+    """Check a state dict's structure, apart from its hyperparameters and its parameters' states."""
     if not isinstance(state, Mapping):
         raise CheckpointError(
             f"not a slimstep checkpoint: it is {type(state).__name__}, not a dict"
@@ -129,7 +129,7 @@ def check_outline(state: object) -> None:
 
 
 def load_hyperparameters(rule: Rule, values: Mapping[str, Any]) -> dict[str, Any]:
-    """A checkpoint's hyperparameters, or their defaults. The next step checks their ranges."""
+    """Return a checkpoint's hyperparameters, or their defaults. The next step checks their ranges."""
     try:
         return export_hyperparameters(rule, {**default_hyperparameters(rule), **values})
     except (TypeError, ValueError) as error:
@@ -139,9 +139,9 @@ def load_hyperparameters(rule: Rule, values: Mapping[str, Any]) -> dict[str, Any
 def restore_state(
     state: ParamState, device: Device | None, layout: StateLayout | None, shared: bool = True
 ) -> ParamState:
-    """A checked state with arrays of its own: on `device` and in `layout`, where those are known.
+    """Return a checked state with arrays of its own, on `device` and in `layout` if those are given.
 
-    `shared` says that someone else holds the state's arrays.
+    `shared` says that the caller still holds the state's arrays, so they must be copied.
     """
     device, result = device or state.device(), ParamState(export_state(state))
     if device is None:

@@ -1,7 +1,7 @@
-"""A bucket is the parameters that one call of one kernel steps.
+"""Buckets: the sets of parameters that one kernel launch steps.
 
-At each step it picks its arrays out of the inputs and checks, a column at a time, that they lie as
-they did. A kernel is bound to their addresses, so a stale one would write to freed memory.
+A kernel is bound to its arrays' addresses, so a stale binding would write to freed memory. At each
+step a bucket therefore checks that its arrays' shapes, dtypes and addresses are unchanged.
 """
 
 import itertools
@@ -34,28 +34,28 @@ class BucketInputs(Operands):
     states: Sequence[Any] = field(default=())
     #: The `GradientSum`s, if the gradients are stored.
     sums: Sequence[Any] = field(default=())
-    #: Whether some gradient has been copied, because the step would overwrite it.
+    #: Whether a gradient was copied because it shares memory with a weight that the step writes.
     has_copies: bool = False
 
 
 def _picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    """A function that takes these entries, which are in order, out of a list."""
+    """Return a function that picks these ascending indices out of a list."""
     if indices[-1] - indices[0] < len(indices):
         return operator.itemgetter(slice(indices[0], indices[-1] + 1))
     return operator.itemgetter(*indices)
 
 
 def _last_two(shape: tuple[int, ...]) -> tuple[int, int]:
-    """The rows and columns that factored state is for. A vector is one row."""
+    """Return the rows and columns of a tensor's matrices. A vector counts as one row."""
     *_, rows, columns = 1, 1, *shape
     return rows, columns
 
 
 class Bucket:
-    """The constructor has no side effects, and needs no state to exist."""
+    """Parameters that share a kernel. Constructing it changes nothing, and needs no state yet."""
 
     def __init__(self, inputs: StepInputs, members: dict[int, CheckedParam]) -> None:
-        #: Each parameter's place in the inputs.
+        #: Each parameter's index in the inputs.
         self.indices, self.checked = list(members), list(members.values())
         self.names = [inputs.names[index] for index in members]
         self.groups = [inputs.groups[index] for index in members]
@@ -67,7 +67,8 @@ class Bucket:
         self.process_group, self.offload = key.process_group, key.offload
         #: The encoding of the gradients, if they are `GradientSum`s.
         self.store = it if isinstance(it := self.spec.gradient, GradientEncoding) else None
-        #: Whether a fused kernel can take the weights and gradients as they lie, and the state too.
+        #: Whether the weights and gradients are contiguous and aligned, as a fused kernel needs.
+        #: `direct` also requires that the device can reach the state.
         self.has_direct_gradients = key.direct
         self.direct = key.direct and is_reachable(self.device, self.offload)
         self._state_memory = self.checked[0].place.home.backend.memory
@@ -86,7 +87,7 @@ class Bucket:
         self._state_addresses: dict[str, list[int]] = {}
 
     def buffers_to_copy(self, given: BucketInputs) -> list[str]:
-        """The pinned buffers, if the update is faster with copies of them than with them in place."""
+        """Return the pinned buffers to stage through the device, if that beats reading them in place."""
         pinned = list(self.spec.state.buffers) if self.offload else []
         if self.store and given.sums and all(it.offload for it in given.sums):
             pinned += self.store.buffers
@@ -97,7 +98,7 @@ class Bucket:
     def bind_state(
         self, inputs: StepInputs, counted_on_device: bool, copied: Sequence[str]
     ) -> None:
-        """Make the table, once `prepare_states` has run."""
+        """Build `table` from the states' addresses. `prepare_states` must have run."""
         states = self._pick(inputs.states)
         move_counts(states, self.device if counted_on_device else None)
         identities = list(map(CheckedParam.state_identity, self.checked, states))
@@ -130,11 +131,11 @@ class Bucket:
     def gather(
         self, inputs: StepInputs, all_grads: Sequence[Array], written: WrittenMemory
     ) -> BucketInputs | None:
-        """The operands of the parameters that have gradients; None if any has changed."""
+        """Return the operands of the parameters that have gradients, or None if a layout changed."""
         grads, params = self._pick(all_grads), self._pick(inputs.params)
         given = BucketInputs(self._everyone, {}, {})
         starts = self._grads.match(grads, given.select)
-        if starts is None:  # Usually because some are None.
+        if starts is None:  # The usual cause is that some gradients are None.
             present = map(operator.is_not, grads, _NONE)
             given.active = list(itertools.compress(self._everyone, present))
             grads, params = given.select(grads), given.select(params)
@@ -151,13 +152,13 @@ class Bucket:
         return given
 
     def gather_state(self, inputs: StepInputs, given: BucketInputs) -> bool:
-        """Add the state's arrays and step counts to `given`, unless the state has changed."""
+        """Add the state's arrays and step counts to `given`. Returns False if the state has changed."""
         assert self._revisions is not None
         states = given.states = given.select(self._pick(inputs.states))
         try:
             if list(map(_REVISION, states)) != given.select(self._revisions):
                 return False
-        except AttributeError:  # One has been removed.
+        except AttributeError:  # A state has been removed.
             return False
         memory = self._state_memory
         for name in self.spec.state.buffers:
@@ -183,7 +184,7 @@ class Bucket:
                 given.addresses[name] = list(map(operator.itemgetter(name), addresses))
 
     def writes_nothing(self, given: BucketInputs) -> bool:
-        """Whether the step only makes new arrays."""
+        """Whether the step only returns new arrays, as for a library with immutable ones."""
         arrays = (x for name in ("param", *self._state_names(given)) for x in given.arrays[name])
         return not (self.direct or self.offload or any(map(self.device.writable, arrays)))
 
@@ -216,13 +217,14 @@ class Bucket:
                 given.addresses["grad"][at] = memory.address(grads[at])
 
     def write_back(self, inputs: StepInputs, given: BucketInputs) -> None:
-        """Hand over the results that replaced arrays which could not be written."""
+        """Give the front end the new arrays that replace immutable weights and states."""
         names = self._state_names(given)
         for at, index in enumerate(given.select(self.indices)):
             state: ParamState = given.states[at]
             inputs.params[index] = given.arrays["param"][at]
             arrays = {name: given.arrays[name][at] for name in names}
             if self._state_addresses and any(state[name] is not x for name, x in arrays.items()):
-                state.update(arrays)  # They have new addresses.
+                # This raises the state's revision, as the arrays have new addresses.
+                state.update(arrays)
             else:
                 state.replace_arrays(arrays)

@@ -16,7 +16,7 @@ _NOT_CAPTURABLE = (
 
 
 def refuse_planning_in_capture(devices: Sequence[Device], capturable: bool) -> None:
-    """Planning compiles and allocates, and a graph would zero the new state at every replay."""
+    """Raise during a capture: planning allocates state, which every replay would zero again."""
     if any(device.is_capturing() for device in devices):
         raise RuntimeError(
             "slimstep cannot plan a step while a CUDA graph is being captured; take a step with "
@@ -49,7 +49,7 @@ def check_capturable(buckets: Sequence[Bucket], nonfinite: str) -> None:
 
 
 class CapturedSteps:
-    """Keeps alive all that captured graphs read and write, as one may be replayed at any time."""
+    """Keeps alive the arrays that captured graphs use, as a graph may be replayed at any time."""
 
     def __init__(self) -> None:
         self._current: list[tuple[object, StepContext]] = []
@@ -80,7 +80,7 @@ def refuse_capture(devices: Sequence[Device]) -> Stage:
 
 
 class CaptureGuard:
-    """The first stage of a capturable step. In a capture it has `retain` keep what the graph uses.
+    """The first stage of a capturable step. During a capture it passes the operands to `retain`.
 
     `converts` says that some gradients are converted or added up before the step reads them.
     """

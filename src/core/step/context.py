@@ -1,4 +1,4 @@
-"""What the stages of one step pass to each other."""
+"""The data that the stages of one step pass to each other."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from .signals import DeferredSignals
 
 
 class NamedTotals(NamedTuple):
-    """A kernel's totals, the last of which counts non-finite elements, and its tensors' names."""
+    """A kernel's totals, with the names of its tensors. The last total counts non-finite elements."""
 
     names: Sequence[str]
     totals: Totals
@@ -36,15 +36,15 @@ class StepContext:
     #: Each group's hyperparameters, with the "factor" that clips and unscales gradients.
     scalars: Sequence[Scalars]
     signals: DeferredSignals = field(default_factory=DeferredSignals)
-    #: From the stages that read the gradients.
+    #: The totals of the stages that read the gradients.
     grad_totals: list[NamedTotals] = field(default_factory=list)
     square_sums: list[SquareSums] = field(default_factory=list)
     #: The stored gradients that the host knows not to be finite.
     nonfinite_names: list[str] = field(default_factory=list)
-    #: From the decision. They are 0-d arrays if a device makes it.
+    #: The results of the decision stage. They are 0-d arrays if a device decides.
     grad_norm: Scalar | None = None
     should_step: Scalar = True
-    #: From the updates: counts of masked elements.
+    #: The counts of the elements that the updates masked.
     update_totals: list[NamedTotals] = field(default_factory=list)
     #: The counts of non-finite elements for the report: numbers, 0-d arrays or `Totals`.
     nonfinite: list[Any] = field(default_factory=list)

@@ -65,7 +65,7 @@ class GradStats:
 
 
 class SparseGradStats:
-    """The same for a bucket with sparse state, whose gradients may be sparse arrays."""
+    """`GradStats` for a bucket with sparse state, whose gradients may be sparse arrays."""
 
     def __init__(self, bucket: Bucket, strict: bool) -> None:
         self._bucket, self._strict = bucket, strict
@@ -79,9 +79,10 @@ class SparseGradStats:
 
 
 class StoredGradStats:
-    """The same for stored gradients, from the norms that the store keeps. It reads no element.
+    """`GradStats` for stored gradients. It uses the store's norms, and reads no element.
 
-    If `strict`, a tensor counts as one non-finite element where its unscaled norm's square overflows.
+    If `strict`, a tensor counts as one non-finite element where its unscaled norm's square
+    overflows.
     """
 
     def __init__(self, bucket: Bucket, strict: bool) -> None:
@@ -111,7 +112,7 @@ class StoredGradStats:
 
 
 def read_stats(context: StepContext) -> None:
-    """Brings the sums to the host, which waits for a GPU."""
+    """Copy the sums to the host. On a GPU this waits for them."""
     for index, sums in enumerate(context.square_sums):
         if isinstance(first := sums.values[0], ColumnSum):
             values = to_host(batch_totals(Totals(first.matrix, ()))).tolist()
@@ -119,7 +120,7 @@ def read_stats(context: StepContext) -> None:
 
 
 class AllReduceStats:
-    """Adds up the sums over the processes that share tensors, so that all decide alike.
+    """All-reduces the sums of sharded gradients, so that every process decides the same.
 
     `executor` is that of the device where the sums are, or None if they are on the host.
     """
@@ -151,7 +152,7 @@ class AllReduceStats:
 def _decide(
     dtypes: tuple[str, ...], clips: bool, scales: bool, ops: Ops, inputs: Scalars
 ) -> dict[str, Scalar]:
-    """The decision, for the host or a device. `inputs` has a row of sums for each of `dtypes`."""
+    """Compute the norm, the clipping factor and whether to step, from a row of sums for each dtype."""
     rows = [[inputs[f"sums.{row}.{column}"] for column in _COLUMNS] for row in range(len(dtypes))]
     norm, nonfinite = combine_norms(ops, zip(dtypes, rows))
     factor = 1 / (inputs["loss_scale"] * inputs["divisor"])
@@ -164,12 +165,12 @@ def _decide(
 
 @functools.cache
 def decision_function(dtypes: tuple[str, ...], clips: bool, scales: bool) -> Any:
-    """The same object for the same arguments, so that a device compiles it once."""
+    """Return `_decide` for these options. It is cached, so that a device compiles it once."""
     return functools.partial(_decide, dtypes, clips, scales)
 
 
 def _decision_inputs(context: StepContext) -> tuple[Any, dict[str, Scalar]]:
-    """The function that decides this step, and its inputs."""
+    """Return the function that decides this step, and its inputs."""
     limit, scaler = context.inputs.options.max_grad_norm, context.inputs.scaler
     inputs = {
         f"sums.{row}.{column}": value
@@ -191,7 +192,7 @@ def _apply(context: StepContext, results: Mapping[str, Scalar]) -> None:
 
 
 class HostDecision:
-    """Decides on the host. For a step that it skips, it raises, warns or stays silent."""
+    """Decides on the host whether to step, and raises or warns of a skip as `nonfinite` asks."""
 
     def __init__(self, raises: bool, warns: bool) -> None:
         self._raises, self._warns = raises, warns
@@ -211,7 +212,7 @@ class HostDecision:
 
 
 class DeviceDecision:
-    """Decides on the device, whose kernels then do nothing in a step that is skipped."""
+    """Decides on the device whether to step. In a skipped step the later kernels return at once."""
 
     def __init__(self, executor: Executor, nonfinite_flag: NonFiniteFlag | None) -> None:
         self._bind = functools.cache(

@@ -1,4 +1,4 @@
-"""Runs an optimizer's steps, for every front end, with a plan that it keeps while it is valid."""
+"""Runs the steps of every front end, and reuses a plan for as long as it is valid."""
 
 import threading
 from collections.abc import Hashable
@@ -12,10 +12,10 @@ from .report import NonFiniteStreak, StepLog, StepReport, merge_reports
 
 
 class Engine:
-    """Holds no state of the optimizer's but the count of steps. The rest is a cache."""
+    """Plans and runs steps. Apart from the step count, all that it holds is a cache."""
 
     def __init__(self, step_count: int = 0, lock: "threading.RLock | None" = None) -> None:
-        #: Held while weights and state change. Whoever holds it sees the state of one step.
+        #: Held while weights and state change, so its holder never sees half a step.
         self.lock = lock or fork_safe_lock()
         self._captured, self._streak = CapturedSteps(), NonFiniteStreak()
         self.reset(step_count)
@@ -25,26 +25,27 @@ class Engine:
     def reset(self, step_count: int) -> None:
         """Start again from this count, as after loading a checkpoint."""
         self.log = StepLog(step_count)
-        #: The last step's. The next step overwrites any values of it that are on a device.
+        #: The last step's report. The next step overwrites those of its values that are on a
+        #: device.
         self.report: StepReport | None = None
-        #: The reports of the parts of the current step that have been taken ahead of it.
+        #: The reports of the parts that were stepped early, as in `step_in_backward`.
         self.stepped_parts: dict[Hashable, StepReport] = {}
-        #: Each part's plan, and under None the whole step's.
+        #: The plan of each such part, and under None that of the whole step.
         self._plans: dict[Hashable, Plan] = {}
-        #: Where parts count themselves, as they are not steps.
+        #: Parts have a log of their own, so that they do not advance `step_count`.
         self._parts_log = StepLog()
         self._captured.invalidate()
 
     @property
     def names(self) -> list[str]:
-        """The parameters of the last step."""
+        """The names of the parameters in the last step."""
         return self._plans[None].names if None in self._plans else []
 
     def step(self, inputs: StepInputs, part: Hashable = None) -> None:
         """Update weights and states. Under Ctrl-C, the step happens wholly or not at all.
 
-        With a key as `part`, these parameters are updated ahead of the step that counts and reports
-        them, which is the next call without one.
+        With a `part`, which is any key, these parameters are updated early. The next call without a
+        `part` counts the step and reports on all of it.
         """
         with self.lock:
             log = self.log if part is None else self._parts_log

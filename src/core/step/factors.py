@@ -1,4 +1,4 @@
-"""Updates factored states, before anything else of a step reads them."""
+"""Updates factored states, such as Adafactor's rows and columns, before the update reads them."""
 
 import dataclasses
 import math
@@ -43,7 +43,7 @@ class _Factor:
             self._terms = device.from_numbers(self._terms)
 
     def operands(self, given: Operands, sums: list[Array]) -> tuple[Operands, list[int]]:
-        """The operands of its own kernel, and their places in `given`."""
+        """Return the operands of this factor's kernel, and their positions in `given`."""
         own = Operands(
             given.active, {"entries": given.arrays[self.name], "sums": sums}, {}, given.steps
         )
@@ -92,7 +92,7 @@ class FactorUpdate:
                     column[place] = array
 
     def _sum_terms(self, context: StepContext) -> dict[_Factor, list[Array]]:
-        """The sums of each active tensor."""
+        """Return each factor's sums, for every tensor that has a gradient."""
         operands: dict[Bucket, Operands] = {}
         for it in self._factors:
             given = context.operands[it.bucket]
@@ -101,7 +101,9 @@ class FactorUpdate:
             )
             own = operands.setdefault(it.bucket, own)
             own.arrays[sum_name(it.name)] = list(given.select(it.sums))
-            if it.bucket.empty:  # No kernel overwrites what the last step added from other shards.
+            # An empty shard runs no kernel, so the last step's all-reduced sums must be cleared
+            # here.
+            if it.bucket.empty:
                 shapes = (x.shape for x in own.arrays[sum_name(it.name)])
                 zeros = [
                     it.bucket.device.zeros(shape, it.bucket.spec.compute_dtype) for shape in shapes
@@ -121,7 +123,7 @@ class FactorUpdate:
                         values, shards[index].whole, factor.axes
                     )
         by_group: dict[ProcessGroup, list[PartialSum]] = {}
-        for index, name in sorted(partial):  # An order that every process shares.
+        for index, name in sorted(partial):  # Collectives need the same order on every process.
             by_group.setdefault(shards[index].process_group, []).append(partial[index, name])
         for group, alike in by_group.items():
             group.complete_sums(alike)

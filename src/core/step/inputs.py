@@ -17,7 +17,7 @@ from ..state.param_state import ParamState
 
 
 class GroupConfig(NamedTuple):
-    """What a plan is compiled for, out of a parameter group's settings."""
+    """The settings of a parameter group that a plan is compiled for."""
 
     rule: Rule
     static: StaticConfig
@@ -26,14 +26,14 @@ class GroupConfig(NamedTuple):
 
 @dataclass(slots=True)
 class StepInputs:
-    """The sequences from `names` to `shards` have an entry per parameter."""
+    """One step's inputs. The sequences from `names` to `shards` have an entry per parameter."""
 
     names: Sequence[str]
     #: A parameter that cannot be written is replaced here by its new value.
     params: list[Array]
     #: Each is an array, a `GradientSum` or None.
     grads: Sequence[Array | None]
-    #: None, or an empty one, for a parameter that has not been stepped.
+    #: None or an empty state for a parameter that has not been stepped.
     states: list[ParamState | None]
     #: Indices into `configs` and `scalars`.
     groups: Sequence[int]
@@ -42,10 +42,10 @@ class StepInputs:
     #: Each group's float hyperparameters. "lr" may be an array.
     scalars: Sequence[Scalars]
     options: StepOptions
-    #: Gives the front end the new state of the parameter at an index.
+    #: Called with a parameter's index and its first state, which the front end keeps.
     store: Callable[[int, ParamState], None]
     scaler: LossScaler | None = None
-    #: Only for gradients from a store: what they are to be divided by, beside the scaler's scale.
+    #: For stored gradients, the number that their sums are divided by, apart from any loss scale.
     divisor: float | None = None
 
 
@@ -64,7 +64,7 @@ class GroupReader:
         defaults: Mapping[str, Any],
         state_config: Callable[[Mapping[str, Any]], StateConfig],
     ) -> tuple[GroupConfig, Scalars]:
-        """`defaults` has the state options that `group` may lack, and `state_config` reads them."""
+        """Return a group's config and scalars. `defaults` has the state options that it may lack."""
         state = [group.get(name, defaults[name]) for name in STATE_OPTIONS]
         values = *map(group.get, self._defaults, self._defaults.values()), *state
         if self._seen and all(map(operator.is_, values, self._seen)):
@@ -85,7 +85,7 @@ class GroupReader:
 
 
 class GroupReaders(dict[tuple[int, Rule], GroupReader]):
-    """An optimizer's readers by a group's number and rule, each made when it is first needed."""
+    """An optimizer's `GroupReader`s by group number and rule, each made at its first use."""
 
     def __missing__(self, key: tuple[int, Rule]) -> GroupReader:
         return self.setdefault(key, GroupReader(key[1]))

@@ -39,7 +39,7 @@ class StepSpec:
     def for_arrays(
         cls, rule: Rule, static: StaticConfig, format: str, dtype: str, scaled: bool = False
     ) -> "StepSpec":
-        """The step whose weights and gradients are plain arrays of one dtype."""
+        """Return the spec of a step whose weights and gradients are plain arrays of one dtype."""
         state = StateEncoding(format, static.states)
         return cls(rule, static, state, WeightEncoding(dtype), ArrayGradient(dtype), scaled)
 
@@ -66,7 +66,7 @@ class StepSpec:
         grad = self.gradient.decode(ops, inputs)
         grad = rescaled(ops, grad, scalars["factor"]) if self.scaled else grad
         state = self.state.decode(ops, inputs) | {it: inputs[it] for it in self.state.factors}
-        state.pop(EMA, None)  # The option owns it, and the rule does not see it.
+        state.pop(EMA, None)  # The option `ema` owns this state, so the rule does not see it.
         state = {name: ops.convert(value, self.compute_dtype) for name, value in state.items()}
         param = self.weights.decode(ops, inputs)
         for name, initial in self.static.initial:
@@ -77,7 +77,7 @@ class StepSpec:
 
 
 def _norm(spec: StepSpec, ops: Ops, name: str, scalars: Scalars) -> Scalar:
-    """One of the rule's norms, from the totals of `norms_kernel`."""
+    """Return one of the rule's norms, from the totals of `norms_kernel`."""
     return norm_from(ops, [scalars[total] for total in square_names(name)], spec.compute_dtype)
 
 
@@ -95,7 +95,7 @@ def _step(spec: StepSpec, ops: Ops, inputs: Inputs, scalars: Scalars) -> dict[st
     new = {name: ops.convert(value, encoding.dtype) for name, value in new.items()}
 
     checks = [grad * grad, spec.weights.overflow_check(new_param)]
-    # A scalar goes on whatever happens to the elements of the block that stores it.
+    # A scalar state advances even where elements of its block are masked.
     scalar_states = {
         name: ops.zeros_like(inputs[name]) + new.pop(name) for name in encoding.scalars
     }
@@ -124,7 +124,7 @@ def _step(spec: StepSpec, ops: Ops, inputs: Inputs, scalars: Scalars) -> dict[st
 def _terms(
     spec: StepSpec, terms: Mapping[str, Term], ops: Ops, inputs: Inputs, scalars: Scalars
 ) -> dict[str, Array]:
-    """The values of whole-tensor terms, with zero for elements that the step will leave alone."""
+    """Return the values of whole-tensor terms, with zero for the elements that the step masks."""
     param, grad, state, h = spec.operands(ops, inputs, scalars)
     values = {term: term(ops, param, grad, state, h) for term in terms.values()}
     finite = ops.all_finite(grad * grad, *values.values())
@@ -183,7 +183,7 @@ def matrix_kernel(spec: StepSpec) -> Kernel:
 
 
 def sum_name(factor: str) -> str:
-    """The buffer of the sums of a factored state's term."""
+    """Return the name of the buffer that holds a factored state's sums."""
     return f"{factor}_sum"
 
 
@@ -200,7 +200,7 @@ def sums_kernel(spec: StepSpec) -> Kernel:
 
 
 def factor_kernel(spec: StepSpec, name: str) -> Kernel:
-    """Updates the "entries" of a factored state from their "sums", each of so many "terms"."""
+    """A kernel that updates a factored state's "entries" from "sums" of "terms" values each."""
     update, dtypes = spec.rule.factors[name][1], (spec.state.dtype, spec.compute_dtype)
     return _factor_kernel(spec.rule, spec.static, update, *dtypes)
 

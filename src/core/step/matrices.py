@@ -1,4 +1,4 @@
-"""Steps the tensors whose rule has a `matrix`: in batches of one shape, with bounded scratch."""
+"""Steps the tensors whose rule has a `matrix` function, like Muon, in batches of one shape."""
 
 import collections
 import functools
@@ -18,8 +18,8 @@ from .inputs import StepInputs
 from .kernels import StepSpec, matrix_kernel
 from .tables import add_totals, first_pass, operands_of, pick, rows_of, stack_arrays
 
-#: The elements that a matrix function is given at once, unless one matrix has more. A CPU gains
-#: from batches only while the matrices are small.
+#: The most elements in a batch, unless one matrix has more. This bounds the scratch memory. A CPU
+#: gains from batches only while the matrices are small.
 _CPU_BATCH, _GPU_BATCH = 1 << 20, 1 << 25
 
 
@@ -29,14 +29,14 @@ class Member(NamedTuple):
     bucket: Bucket
     position: int
     whole_shape: tuple[int, ...]
-    #: For a shard: its parameter's place in the inputs, how it is cut, and into how many parts.
+    #: For a shard: its parameter's index in the inputs, its sharding, and the number of shards.
     param_index: int | None = None
     split: Any = None
     parts: int = 1
 
 
 def matrix_shards(inputs: StepInputs, buckets: Sequence[Bucket]) -> list[Member]:
-    """The tensors of these sharded buckets whose rule needs whole matrices, in the inputs' order."""
+    """Return the shards whose rule needs whole matrices, in the order of the inputs."""
     members = {}
     for bucket in (it for it in buckets if it.spec.rule.matrix):
         group = bucket.process_group
@@ -48,8 +48,8 @@ def matrix_shards(inputs: StepInputs, buckets: Sequence[Bucket]) -> list[Member]
     return [members[index] for index in sorted(members)]
 
 
-def _is_cut_between_matrices(spec: StepSpec, group: ProcessGroup, whole: Array) -> bool:
-    """Whether each process has whole matrices of a stack, and so needs nothing from the others."""
+def _is_sharded_between_matrices(spec: StepSpec, group: ProcessGroup, whole: Array) -> bool:
+    """Whether a stack is sharded only between its matrices, so that no gather is needed."""
     shape = tuple(whole.shape)
     is_stack = matrix_shape(spec.rule, spec.static, shape, "") == shape[-2:]
     return is_stack and max(group.sharded_axes(whole)) < len(shape) - 2
@@ -60,11 +60,12 @@ def _batch_limit(device_kind: str) -> int:
 
 
 def batches(members: Sequence[Member]) -> Iterator[Sequence[Member]]:
-    """Tensors of one shape and group, few enough for each process's scratch memory."""
+    """Yield batches of tensors of one shape and group, each within the limit on scratch memory."""
     alike = collections.defaultdict(list)
     for it in members:
         bucket = it.bucket
-        # The executors of a shard's buckets differ between processes, as an empty one has no kernel.
+        # Shards are keyed by sharding, not by executor: an empty shard has no kernel, so executors
+        # differ between processes.
         place = bucket.executor if it.param_index is None else it.split
         key = place, it.whole_shape, bucket.table.groups[it.position], bucket.spec.compute_dtype
         alike[key].append(it)
@@ -79,7 +80,7 @@ def batches(members: Sequence[Member]) -> Iterator[Sequence[Member]]:
 def apply_matrix_function(
     spec: StepSpec, scalars: Scalars, device_kind: str, ops: Ops, terms: Array
 ) -> Array:
-    """The rule's matrix function of each of the whole tensors along the first axis of `terms`."""
+    """Apply the rule's matrix function to each tensor along the first axis of `terms`."""
     rule = spec.rule
     assert rule.matrix
     function, h = rule.matrix[1], hyper_view(ops, rule, spec.static, {"step": 1, **scalars})
@@ -107,7 +108,7 @@ def apply_matrix_function(
 
 
 def try_matrix_function(bucket: Bucket, scalars: Scalars) -> None:
-    """Have it raise now if it is going to, and not once other buckets have been stepped."""
+    """Dry-run the matrix function, so that an error comes before any weight is updated."""
     device, spec = bucket.device, bucket.spec
     terms = device.zeros((1, *[2] * len(bucket.shapes[0])), spec.compute_dtype)
     with device.guard():
@@ -115,7 +116,7 @@ def try_matrix_function(bucket: Bucket, scalars: Scalars) -> None:
 
 
 class _Run:
-    """The launches for the tensors of a batch that are in one bucket."""
+    """The kernel launches for those tensors of a batch that belong to one bucket."""
 
     def __init__(
         self, bucket: Bucket, positions: Sequence[int], nonfinite_flag: NonFiniteFlag | None
@@ -129,7 +130,7 @@ class _Run:
 
 
 class MatrixUpdate:
-    """Writes out one batch's terms, applies the matrix function to them, and updates with those."""
+    """Writes out one batch's terms, applies the matrix function, and updates the weights."""
 
     def __init__(
         self, members: Sequence[Member], flag_for: Callable[[Executor], NonFiniteFlag | None]
@@ -165,7 +166,7 @@ class MatrixUpdate:
             run.write_terms([own], *arguments)
             results = zip(used, views, own.arrays["matrix"])
             replaced |= {slot: new for slot, view, new in results if new is not view}
-        if replaced:  # The library's arrays cannot be written.
+        if replaced:  # The library's arrays are immutable.
             stack = stack_arrays(pick(replaced, range(len(members))))
         stack = bucket.executor.transform(self._function(context, *calls[0][:2]), stack)
         for run, own, places in calls:
@@ -188,7 +189,7 @@ class MatrixUpdate:
         if (index := self._members[0].param_index) is None:
             return function
         shard = context.inputs.shards[index]
-        if _is_cut_between_matrices(spec, shard.process_group, shard.whole):
+        if _is_sharded_between_matrices(spec, shard.process_group, shard.whole):
             return function
         return lambda ops, parts: shard.process_group.map_whole(
             functools.partial(function, ops), parts, shard.whole

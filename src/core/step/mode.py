@@ -1,4 +1,4 @@
-"""What decides a plan's stages: the step's options, and how much of it stays on a device."""
+"""The facts that choose a plan's stages: the step's options, and what its devices can do."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -46,7 +46,7 @@ class Mode(NamedTuple):
 
 
 class Control(NamedTuple):
-    """Which of a step's decisions and counts are left to devices, so that the host need not wait."""
+    """The decisions and counts that stay on a device, so that the host need not wait for it."""
 
     devices: list[Device]
     #: The step's only device, if it runs ahead of the host and all its kernels are fused and dense.
@@ -60,7 +60,7 @@ class Control(NamedTuple):
 
 
 def choose_control(inputs: StepInputs, mode: Mode, buckets: Sequence[Bucket]) -> Control:
-    """Leave as much to the devices as their executors are capable of."""
+    """Leave to the devices all that their executors can do."""
     devices = list(dict.fromkeys(it.device for it in buckets))
     if mode.capturable and not buckets and inputs.params:
         # After stepping in backward no gradient is left, yet a graph's replay must count the step.

@@ -26,29 +26,29 @@ from .kernels import StepSpec
 
 
 class BucketKey(NamedTuple):
-    """Equal for parameters that one call of one kernel can step."""
+    """The properties that parameters must share to be stepped by one kernel launch."""
 
     device: Device
     spec: StepSpec
-    #: Whether a fused kernel can take the weight and the gradient as they lie.
+    #: Whether the weight and the gradient are contiguous and aligned, as a fused kernel needs.
     direct: bool
     empty: bool
     sparse: Sparse | None
     process_group: ProcessGroup | None
     offload: Offload | None
-    #: Those of the weight and the gradient.
+    #: The Python types of the weight and the gradient.
     types: tuple[type, type]
 
 
 @dataclass(slots=True)
 class CheckedParam:
-    """What is known of a parameter that can be stepped. It holds no array."""
+    """The result of checking a parameter: its layout, kernel and fingerprints. It holds no array."""
 
     config: GroupConfig
     key: BucketKey
     layout: StateLayout
     extent: Extent | None
-    #: Tells the shards of a tensor apart.
+    #: The index of this process's shard, which seeds its rounding noise.
     part: int
     #: Whether the gradient needs `convert_gradient`.
     converts: bool
@@ -62,7 +62,7 @@ class CheckedParam:
         return Place(self.key.device, self.key.offload)
 
     def describes(self, inputs: StepInputs, index: int, grad: Array) -> bool:
-        """Whether the checks still hold, apart from those of the state."""
+        """Whether the parameter, its gradient and its group's config are still as they were checked."""
         if self.config != inputs.configs[inputs.groups[index]]:
             return False
         if not self.param.matches(inputs.params[index]):
@@ -77,7 +77,7 @@ class CheckedParam:
         return state.revision, tuple(map(memory.address, arrays))
 
     def is_prepared(self, state: ParamState | None) -> bool:
-        """Whether `state` is as the last plan left it."""
+        """Whether `state` is unchanged since the last plan prepared it."""
         if not (state and self.state and state.revision == self.state[0]):
             return False
         return self.state_identity(state) == self.state
@@ -167,7 +167,7 @@ def check_param(
     given, grad = grad, convert_gradient(Place(device, offload), grad, bool(sparse))
     if not store:
         is_grad_direct = device.direct(grad)
-    else:  # A weight that has moved to the host finds an offloaded sum there.
+    else:  # If the weight has moved to the host, an offloaded sum is within its reach there.
         is_grad_direct = grad.is_direct if grad.device.id == device.id else bool(grad.offload)
     direct = device.direct(param, written=True) and is_grad_direct and not (sparse or empty)
     spec = StepSpec(

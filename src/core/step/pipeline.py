@@ -1,4 +1,4 @@
-"""Chooses the stages of a plan, in order: those that decide the step, and those that take it."""
+"""Lists a plan's stages in order: first those that decide on the step, then those that take it."""
 
 import collections
 import functools
@@ -17,14 +17,14 @@ from .tables import by_executor
 
 
 def _sharded(buckets: Sequence[Bucket]) -> list[Bucket]:
-    """The buckets of shards, in the order of their parameters, which every process shares."""
+    """Return the sharded buckets in parameter order, which is the same on every process."""
     return sorted((it for it in buckets if it.process_group), key=lambda it: it.indices[0])
 
 
 def decision_stages(
     mode: Mode, control: Control, buckets: Sequence[Bucket], log: StepLog
 ) -> list[Stage]:
-    """The stages that read all gradients, and decide whether to step and by how much to clip."""
+    """Return the stages that read all gradients, and decide whether to step and how much to clip."""
     if not mode.decides:
         return []
     # Clipping brings any finite gradient into range. Without it, squares must be finite.
@@ -43,7 +43,7 @@ def decision_stages(
 
 
 def _first_passes(inputs: StepInputs, buckets: Sequence[Bucket]) -> list[Stage]:
-    """The stages that sum over rows, columns or whole tensors, for the rules that need that."""
+    """Return the stages that sum over rows, columns or whole tensors, for the rules that need it."""
     factored = [it for it in buckets if it.spec.state.factors]
     result: list[Stage] = [FactorUpdate(inputs, factored)] if factored else []
     result += stages.norm_stages(buckets)
@@ -58,7 +58,7 @@ def _first_passes(inputs: StepInputs, buckets: Sequence[Bucket]) -> list[Stage]:
 def update_stages(
     context: StepContext, control: Control, buckets: Sequence[Bucket], log: StepLog
 ) -> list[Stage]:
-    """The stages that change weights and state. The buckets' states must have been bound."""
+    """Return the stages that change weights and state. `Bucket.bind_state` must have run."""
     result = _first_passes(context.inputs, buckets)
     if stored := [it for it in buckets if it.store]:
         factors = stages.TensorFactors(stored)

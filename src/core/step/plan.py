@@ -69,7 +69,8 @@ def compile_step(
     refuse_planning_in_capture(devices, mode.capturable)
     try:
         written = _written_memory(inputs, members)
-    except ValueError:  # Only the parameters that are stepped now have to lie apart.
+    # A parameter with no gradient may overlap another. Check only those that are stepped now.
+    except ValueError:
         members = {index: it for index, it in members.items() if grads[index] is not None}
         written = _written_memory(inputs, members)
     return Plan(inputs, log, captured, members, tied, written)
@@ -92,15 +93,17 @@ def _buckets(inputs: StepInputs, members: Mapping[int, CheckedParam]) -> list[Bu
     buckets = []
     for key, alike in by_key.items():
         scalars = inputs.scalars[inputs.groups[min(alike)]]
-        if key.spec.state.scalars:  # Before a kernel is compiled, which takes them on trust.
+        # The code generators assume that a scalar state does not depend on the elements, so check
+        # that first.
+        if key.spec.state.scalars:
             _check_own_rule(key, scalars)
         buckets.append(bucket := Bucket(inputs, alike))
         if not bucket.fused:
             _check_own_rule(key, scalars)
         if key.spec.rule.as_matrices:
             try_matrix_function(bucket, _read_lr(scalars, key.device))
-    # A GPU works meanwhile, so it starts first. On a CPU a long launch empties the caches, which
-    # would slow the Python around the next.
+    # GPU buckets go first, so that the GPU works while the host goes on. CPU buckets go from small
+    # to large, as a long launch evicts the caches and slows the Python that follows it.
     return sorted(buckets, key=lambda it: sum(it.sizes) if it.device.id.kind == "cpu" else 0)
 
 
@@ -112,7 +115,7 @@ def _check_own_rule(key: BucketKey, scalars: Scalars) -> None:
 
 
 def _read_lr(scalars: Scalars, device: Device | None = None, capturable: bool = False) -> Scalars:
-    """The scalars with "lr" read into a number, unless kernels on `device` can read it in place."""
+    """Return the scalars with "lr" as a number, unless kernels on `device` can read its array."""
     lr = scalars.get("lr", 0.0)
     if is_number(lr):
         return scalars
@@ -160,7 +163,7 @@ class Plan:
         self._update_stages: list[Stage] = []
 
     def _guards(self, captured: CapturedSteps) -> list[Stage]:
-        """The stages that refuse a step in a forked child, or in a graph that could not replay it."""
+        """Return the stages that refuse a step in a forked child, or in a graph that could not replay it."""
         guards: list[Stage] = []
         if any(it.offload and it.offload.place == "disk" for it in self.buckets):
             process = os.getpid()
@@ -197,7 +200,7 @@ class Plan:
         return messages
 
     def gather(self, inputs: StepInputs) -> StepContext | None:
-        """This step's operands, or None if the inputs are not laid out as the plan's were."""
+        """Return this step's operands, or None if the inputs no longer match the plan."""
         if (inputs.names, inputs.groups, inputs.configs) != self._key or Mode.of(
             inputs
         ) != self.mode:

@@ -1,4 +1,4 @@
-"""Brings each parameter's state into line with its plan, before the first update."""
+"""Allocates, moves or converts each parameter's state for a plan, before its first update."""
 
 from collections.abc import Mapping, Sequence
 
@@ -12,7 +12,7 @@ from .params import CheckedParam
 
 
 def prepare_states(inputs: StepInputs, members: Mapping[int, CheckedParam]) -> None:
-    """Allocate, move or convert the states, once there is room for all that are offloaded."""
+    """Allocate, move or convert the states. Offloaded memory is reserved before any changes."""
     pending = {at: it for at, it in members.items() if not it.is_prepared(inputs.states[at])}
     arenas = reserve(
         (it.place, missing_specs(inputs.states[at], it.place, it.layout))
@@ -34,7 +34,7 @@ def prepare_states(inputs: StepInputs, members: Mapping[int, CheckedParam]) -> N
 
 
 def move_counts(states: Sequence[ParamState], device: Device | None) -> None:
-    """Put the states' step counts on a device, or for None on the host."""
+    """Move the states' step counts to `device`, or to the host if that is None."""
     moving = [state for state in states if not _is_counted_on(state["step"], device)]
     counts = [int(state["step"]) for state in moving]
     for state, count in zip(moving, device_counters(device, counts) if device else counts):

@@ -1,4 +1,4 @@
-"""What steps did: the count of them, the report of the last, and warnings that come late."""
+"""The step count, the report of the last step, and warnings about earlier steps on a GPU."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -64,7 +64,7 @@ def _copy(value: Scalar | None) -> Scalar | None:
 
 
 def snapshot_report(report: StepReport | None) -> StepReport | None:
-    """The report with its own copies of the device's values, which the next step overwrites."""
+    """Return the report with copies of its device values, as the next step overwrites those."""
     if report is None:
         return None
     counts = [_as_scalar(it) if isinstance(it, Totals) else _copy(it) for it in report._counts]
@@ -78,7 +78,7 @@ def may_have_stepped(report: StepReport) -> bool:
 
 
 def merge_reports(reports: Sequence[StepReport]) -> StepReport:
-    """One report for the parts of a step that nothing clipped or skipped."""
+    """Merge the reports of a step's parts. Such a step is never clipped or skipped."""
     reports = [report for report in reports if report.backend] or reports
     backends = sorted({name for report in reports for name in report.backend.split("+")})
     counts = [count for report in reports for count in report._counts]
@@ -86,14 +86,14 @@ def merge_reports(reports: Sequence[StepReport]) -> StepReport:
 
 
 def export_report(report: StepReport | None) -> tuple[Any, ...] | None:
-    """The arguments of an equal report, as plain values."""
+    """Return the arguments that rebuild this report, as plain values."""
     if report is None:
         return None
     return report.backend, report.fused, report.grad_norm, not report.skipped, [report.nonfinite]
 
 
 class StepLog:
-    """What outlives an optimizer's plans: its step count, and what it knows of non-finite steps."""
+    """The records that outlive a plan: the step count, and the flags for non-finite steps."""
 
     def __init__(self, step_count: int = 0) -> None:
         self._on_host = step_count
@@ -104,22 +104,23 @@ class StepLog:
 
     @property
     def step_count(self) -> int:
-        """Waits for any device that has decided whether to skip steps."""
+        """The steps taken. Reading it waits for any device that counts steps."""
         return self._on_host + sum(map(int, self._counters.values()))
 
     def count_step(self) -> None:
         self._on_host += 1
 
     def counter_on(self, device: Device) -> DeviceCounter:
-        """The count of the steps that this device has decided on."""
+        """Return the counter of the steps that this device decides on."""
         if device not in self._counters:
             (self._counters[device],) = device_counters(device, [0])
         return self._counters[device]
 
     def nonfinite_flag(self, executor: Executor, outcome: str | None) -> NonFiniteFlag | None:
-        """A flag for non-finite values, if the device runs ahead of the host.
+        """Return a flag for non-finite values if the device runs ahead of the host, or else None.
 
-        `outcome` is for the warning that follows each time it is raised. With None there is none.
+        `outcome` ends the warning that follows each time the flag is raised. With None there is no
+        warning.
         """
         if executor.device.runs_ahead and (executor, outcome) not in self._flags:
             self._flags[executor, outcome] = executor.nonfinite_flag()
@@ -141,27 +142,28 @@ class StepLog:
 
 
 class NonFiniteStreak:
-    """Warns when step after step is not finite, and again each time that their number doubles.
+    """Warns of a run of non-finite steps, and again each time that its length doubles.
 
-    Python shows a repeated warning once, so each of these has a text of its own.
+    Python shows a repeated warning only once, so each message has the length in it.
     """
 
     def __init__(self) -> None:
         self._calls = self._length = self._finite = 0
 
     def update(self, report: StepReport, logs: Sequence[StepLog], has_scaler: bool) -> None:
-        """Note the step just taken, and what devices have told of earlier ones. It does not wait."""
+        """Record the step just taken, and any flags that devices have raised. It does not wait."""
         self._calls += 1
         if not (any(filter(is_number, report._counts)) or any(it.was_flagged for it in logs)):
             self._finite += 1
-            # A device that is some steps behind has no news, which is not yet good news.
+            # A device may be several steps behind, so a few steps with no flag do not end the run.
             if self._length and (self._finite >= 8 or not any(it.has_flags for it in logs)):
                 self._length = 0
             return
         for log in logs:
             log.was_flagged = False
         self._length, self._finite = self._length + 1, 0
-        multiple, rest = divmod(self._length, 20 if has_scaler else 8)  # A scale falls gradually.
+        # A loss scale needs several skipped steps to come down.
+        multiple, rest = divmod(self._length, 20 if has_scaler else 8)
         if rest == 0 and multiple.bit_count() == 1:
             warn(
                 f"training may be standing still: {self._length} steps in a row have had gradients "

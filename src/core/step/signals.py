@@ -51,14 +51,15 @@ class DeferredSignals:
         self._pending: list[tuple[int, FrameType | None]] = []
 
     def __enter__(self) -> "DeferredSignals":
-        if threading.current_thread() is not threading.main_thread():  # No other runs handlers.
+        # Only the main thread runs signal handlers.
+        if threading.current_thread() is not threading.main_thread():
             return self
         try:
             for number in _SIGNALS:
                 if callable(handler := signal.getsignal(number)):
                     self._handlers[number] = handler
                     _set_python_handler(number, self._receive)
-        except BaseException:  # From a handler that has not been replaced yet.
+        except BaseException:  # A handler that is not replaced yet has raised.
             self.__exit__()
             raise
         return self
@@ -80,7 +81,7 @@ class DeferredSignals:
             for number, handler in self._handlers.items():
                 if signal.getsignal(number) == self._receive:  # A handler may have set another.
                     _set_python_handler(number, handler)
-        except BaseException:  # From a handler that has been restored already.
+        except BaseException:  # A handler that is restored already has raised.
             self._restore_handlers()
             raise
 

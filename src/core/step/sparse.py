@@ -13,7 +13,7 @@ from .kernels import StepSpec, idle_kernel, step_kernel
 
 
 def _when_idle(device: Device, spec: StepSpec, scalars: Mapping[str, Scalar]) -> tuple[bool, bool]:
-    """Whether an element with no gradient and no state moves, and whether it gains state."""
+    """Return whether an element with no gradient and no state moves, and whether it gains state."""
     xp = device.xp
     exact = StepSpec.for_arrays(
         spec.rule, spec.static, spec.state.format, spec.compute_dtype, spec.scaled

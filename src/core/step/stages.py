@@ -23,9 +23,10 @@ MASKED = "those elements were left as they were"
 
 
 class TensorFactors:
-    """Gives each stored gradient's kernels a "factor" of its own: the step's times its pending one.
+    """Gives each stored gradient a scalar "factor": the step's factor times the sum's pending one.
 
-    It adds to the tensors' other scalars, so it runs again after a stage that replaces those.
+    It appends to the tensors' other scalars, so it must run again after a stage that replaces
+    those.
     """
 
     def __init__(self, buckets: Sequence[Bucket]) -> None:
@@ -67,9 +68,10 @@ class TensorNorms:
 
 
 class AllReduceNorms:
-    """Adds up those sums over a tensor's shards.
+    """All-reduces the sums of `TensorNorms` over each tensor's shards.
 
-    Each of the optimizer's `count` parameters has a row, since processes may bucket them unalike.
+    Each of the optimizer's `count` parameters has a row, since processes may bucket them
+    differently.
     """
 
     def __init__(self, process_group: ProcessGroup, buckets: Sequence[Bucket], count: int) -> None:
@@ -117,7 +119,7 @@ class Update:
 
 
 def norm_stages(buckets: Sequence[Bucket]) -> list[Stage]:
-    """The first pass of the rules that have `norms`."""
+    """Return the stages that compute `norms`, for the rules that have any."""
     measured = [it for it in buckets if it.spec.norms]
     return list(itertools.starmap(TensorNorms, by_executor(measured).items()))
 
@@ -128,9 +130,9 @@ def update_stages(
     counter: tuple[Executor, DeviceCounter] | None = None,
     sharded: Sequence[Member] = (),
 ) -> list[Stage]:
-    """The updates of buckets with dense state. One of them advances `counter`, on its executor.
+    """Return the updates of the buckets with dense state. One of them advances `counter`.
 
-    `sharded` has the tensors that are parts of matrices, in an order that every process shares.
+    `sharded` has the shards of matrices, in an order that is the same on every process.
     """
     parts = {it.bucket for it in sharded}
     whole = [
@@ -171,12 +173,12 @@ class SparseUpdate:
 
 
 def deliver_signals(context: StepContext) -> None:
-    """Lets Ctrl-C abandon a step that has written nothing, since it would lose the new weights."""
+    """Deliver Ctrl-C now, while a step on immutable arrays can still be abandoned whole."""
     context.signals.deliver()
 
 
 class WriteBack:
-    """Hands over the results of buckets whose arrays may have been replaced and not written."""
+    """Gives the front end the new arrays of the buckets that may not have been written in place."""
 
     def __init__(self, buckets: Sequence[Bucket]) -> None:
         self._buckets = buckets
@@ -194,14 +196,14 @@ class CountSteps:
 
     def __call__(self, context: StepContext) -> None:
         for given in map(context.operands.__getitem__, self._buckets):
-            # The plain dict's method leaves the revision alone, and the loop stays in C.
+            # dict's own method does not raise the state's revision, and `map` keeps the loop in C.
             names = itertools.repeat("step")
             collections.deque(map(dict.__setitem__, given.states, names, given.steps), 0)
         self._count_step()
 
 
 def warn_of_masked(context: StepContext) -> None:
-    """Reads the counts of masked elements that no flag looks after."""
+    """Warn of masked elements, on the devices that have no `NonFiniteFlag` to report them later."""
     faulty = []
     for named in context.update_totals:
         if (partials := to_host(named.totals.partials)).nonzero()[0].size:

@@ -1,4 +1,4 @@
-"""What the stages that launch a rule's kernels share."""
+"""Helpers for the stages that launch kernels on tables of tensors."""
 
 import collections
 import dataclasses
@@ -22,15 +22,15 @@ def by_executor(buckets: Sequence[Bucket]) -> dict[Executor, list[Bucket]]:
 
 
 def first_pass(table: TensorTable, kernel: Kernel) -> TensorTable:
-    """The table for a kernel that reads a step's operands before the update."""
-    # Copying in pieces would change the order of its sums.
+    """Return the table for a kernel that reads a step's operands before the update."""
+    # Staging it in pieces would change the order in which it sums.
     return dataclasses.replace(table, kernel=kernel, advances=False, copied=())
 
 
 def add_totals(
     context: StepContext, names: Sequence[str], totals: Totals | None, has_flag: bool
 ) -> None:
-    """Note an update's counts of masked elements."""
+    """Record an update's counts of masked elements in the context."""
     if totals and has_flag:
         context.nonfinite.append(totals)
     elif totals:
@@ -42,7 +42,7 @@ def pick(column: Any, keys: Sequence[Any]) -> list[Any]:
 
 
 def rows_of(table: TensorTable, positions: Sequence[int]) -> TensorTable:
-    """The table of some of a table's tensors."""
+    """Return the table of the tensors at these positions."""
     return dataclasses.replace(
         table,
         sizes=pick(table.sizes, positions),
@@ -55,7 +55,7 @@ def rows_of(table: TensorTable, positions: Sequence[int]) -> TensorTable:
 
 
 def operands_of(given: Operands, positions: Sequence[int]) -> tuple[Operands, list[int]]:
-    """The operands for the table of these positions, and their places in `given`."""
+    """Return the operands for `rows_of(table, positions)`, and their positions in `given`."""
     place_of = dict(zip(given.active, range(len(given.active))))
     active = [row for row, at in enumerate(positions) if at in place_of]
     places = [place_of[positions[row]] for row in active]

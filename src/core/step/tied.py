@@ -1,4 +1,4 @@
-"""Weights that a step is given under several names."""
+"""Tied weights: one array that a step is given under several names."""
 
 import collections
 from collections.abc import Hashable, Sequence
@@ -15,9 +15,9 @@ from .params import check_pair, gradient_fingerprint
 
 
 def tied_weights(inputs: StepInputs, backend: str | None) -> dict[int, list[int]]:
-    """For each weight with several names and a gradient: the indices that give it gradients.
+    """Map the index of each tied weight to the indices of the names that have its gradients.
 
-    It is stepped under its first name in the first group that gives it a gradient.
+    The weight is stepped under its first name in the first group that has a gradient for it.
     """
     by_location = collections.defaultdict(list)
     for index, param in enumerate(inputs.params):
@@ -38,7 +38,7 @@ def tied_weights(inputs: StepInputs, backend: str | None) -> dict[int, list[int]
 
 
 def tied_gradient(device: Device, param: Array, grads: Sequence[Array]) -> Array:
-    """One gradient under all names of a tied weight is the whole. Different ones are its parts."""
+    """Return a tied weight's gradient: the sum of the distinct arrays given under its names."""
     grads = list({id(grad): grad for grad in grads}.values())
     if len(grads) == 1:
         return grads[0]
@@ -51,7 +51,7 @@ def tied_gradient(device: Device, param: Array, grads: Sequence[Array]) -> Array
 
 
 class TiedWeight:
-    """A weight whose gradient comes under other names than the one that it is stepped under."""
+    """A tied weight, whose gradients are gathered under the one name that it is stepped under."""
 
     def __init__(
         self, inputs: StepInputs, owner: int, sources: list[int], backend: str | None
@@ -71,7 +71,7 @@ class TiedWeight:
         )
 
     def merge(self, inputs: StepInputs, grads: list[Array]) -> None:
-        """Move its gradients in `grads` to its owner, as one."""
+        """Replace its gradients in `grads` by their sum, at its owner's index."""
         parts = [inputs.grads[index] for index in self.sources]
         for index in self.sources:
             grads[index] = None
