@@ -1,9 +1,10 @@
 """The torch.optim.Optimizer that steps with slimstep's engine."""
 
+import contextlib
 import functools
 import operator
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -29,6 +30,7 @@ from ..core.state.convert import decode_state
 from ..core.state.estimate import MemoryEstimate
 from ..core.state.param_state import ParamState
 from ..core.step.inputs import GroupConfig, StepInputs
+from ..core.step.signals import DeferredSignals
 from ..migrations.torch_pickles import upgrade_torch_fields
 from . import meta_tensors
 from .capture import refuse_frozen_schedules
@@ -64,6 +66,7 @@ from .parameters import (
     look_up_states,
     names_by_group,
 )
+from .weight_swaps import WeightSwaps
 
 _GRAD = operator.attrgetter("grad")
 _OUR_STATES = {ParamState, type(None)}
@@ -113,7 +116,7 @@ class Optimizer(torch.optim.Optimizer, Driver):
         slices.find_fsdp1()
         self._has_stepped, self._dropped_steps = False, DroppedSteps()
         super()._start(step_count)
-        self._gate = StepGate(self._engine.lock)
+        self._gate, self._swaps = StepGate(self._engine.lock), WeightSwaps()
         self._last_hooks: Hooks[Any] | None = None
         #: Whether it has been given any of a model's own parameters, and not only plain tensors.
         self._had_parameters = False
@@ -200,6 +203,7 @@ class Optimizer(torch.optim.Optimizer, Driver):
             with torch.enable_grad():
                 loss = closure()
         self._dropped_steps.note_step()
+        self._swaps.settle()
         if self.capturable:
             refuse_frozen_schedules(self.param_groups, self.backend)
         with self._engine.lock:
@@ -386,6 +390,27 @@ class Optimizer(torch.optim.Optimizer, Driver):
             return MemoryEstimate(gradients=it.array.numel() * gradient_dtype(it.key).itemsize)
 
         return self._estimate(distinct_parameters(self.param_groups), estimate_gradient)
+
+    @contextlib.contextmanager
+    def ema_weights(self) -> Iterator[None]:
+        """Give the model its weights' moving average for a `with` block, and its own weights after.
+
+        Those wait in host memory, or in a scratch file with `offload="disk"`.
+        """
+        self._refuse_nested_ema()
+        try:
+            self._replace_weights(self._swap_in_ema)
+            yield
+        finally:
+            self._replace_weights(self._swap_out_ema)
+
+    def _replace_weights(self, replace: Callable[[list[Parameter]], object]) -> None:
+        """Call a function that writes to the parameters, between steps and safe from Ctrl-C."""
+        with self._engine.lock, DeferredSignals(), torch.inference_mode(False), torch.no_grad():
+            self._gate.wait_for_end()
+            listed = list_parameters(self.param_groups)
+            replace(list(map(describe_parameter, *listed)))
+            self._swaps.announce([it for it in listed.tensors if it in self.state])
 
     def moments(self, param: torch.Tensor | str) -> dict[str, torch.Tensor]:
         """A parameter's state by name ("m", "v"), decoded. For a DTensor, this process's shard."""

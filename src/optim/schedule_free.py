@@ -2,14 +2,11 @@
 
 from typing import Any
 
-import torch
-
+from ..core.driver import Parameter
 from ..core.runtime.executor import Scalars
 from ..core.state.averaging import NOT_TRAINING
 from ..core.step.inputs import GroupConfig
-from ..core.step.signals import DeferredSignals
 from .optimizer import Optimizer
-from .parameters import describe_parameter, list_parameters
 
 
 class ScheduleFreeOptimizer(Optimizer):
@@ -29,13 +26,16 @@ class ScheduleFreeOptimizer(Optimizer):
         self._switch(training=False)
 
     def _switch(self, training: bool) -> None:
-        with self._engine.lock, DeferredSignals(), torch.inference_mode(False):
-            self._gate.wait_for_end()
-            parameters = map(describe_parameter, *list_parameters(groups := self.param_groups))
+        groups = self.param_groups
+
+        def move(parameters: list[Parameter]) -> None:
             moving = [it for it in parameters if groups[it.group]["train_mode"] != training]
-            torch.autograd.graph.increment_version(list(self._move_weights(moving, not training)))
-            for group in self.param_groups:
+            self._move_weights(moving, not training)
+            for group in groups:
                 group["train_mode"] = training
+
+        if any(group["train_mode"] != training for group in groups):
+            self._replace_weights(move)
 
     def _read_numbered_group(self, number: int) -> tuple[GroupConfig, Scalars]:
         if not self.param_groups[number]["train_mode"]:

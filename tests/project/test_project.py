@@ -52,8 +52,8 @@ def test_the_public_names_are_promises():
     for module in (slimstep, slimstep.optim, slimstep.jax, slimstep.backends):
         assert all(hasattr(module, name) for name in module.__all__)
     shared = names(
-        "default_state estimate_memory last_step load memory_savings_vs_fp32 memory_usage moments "
-        "rule save step_count"
+        "default_state ema_weights estimate_memory last_step load memory_savings_vs_fp32 "
+        "memory_usage moments rule save step_count"
     )
     assert own(slimstep.AdamW) == shared | names(
         "load_state_dict param_groups state_dict step step_multi"

@@ -269,7 +269,7 @@ forking, finished = threading.Event(), []
 os.register_at_fork(before=forking.set)
 step(shared := ss.SGD(momentum=0.9))
 shared.save("parent")
-from slimstep import safetensors_writer
+from slimstep.checkpoint import safetensors_writer
 from slimstep.backends.cpu import jit
 from slimstep.core.step import plan
 

@@ -31,6 +31,11 @@ def _shared_rule(rule_of: RuleOf, groups: Sequence[Group]) -> Rule:
 
 
 def _check_options(rule: Rule, h: Mapping[str, Any]) -> None:
+    if split_plain_values(rule, h).static.has_ema:
+        raise TypeError(
+            f"torch's {rule.name} has no place for the average of the weights; take it with "
+            'ema_weights(), and then set each group\'s "ema" to None'
+        )
     for name, allowed in rule.foreign.torch_lacks.items():
         if h.get(name, allowed[0]) not in allowed:
             raise TypeError(f"torch's {rule.name} has no {name}={h[name]!r}")

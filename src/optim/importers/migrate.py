@@ -139,7 +139,7 @@ def _import(
         raise ValueError(f"its step is {step}")
     encoding, foreign = layout.encoding, rule.foreign
     h = SimpleNamespace(**{**group, **export_hyperparameters(rule, group), "step": int(step)})
-    readers = _readers(rule, state, param, encoding.states)
+    readers = _readers(rule, state, param, encoding.rule_states)
     scalars = {
         name: float(state[foreign.states[name]])
         for name, it in encoding.states.items()
