@@ -1,4 +1,4 @@
-"""NumPy arrays as the common currency between libraries."""
+"""NumPy arrays, through which values pass between libraries."""
 
 import contextlib
 import operator
@@ -27,7 +27,7 @@ def bfloat16() -> Any:
 
 
 def by_attributes(address: Callable[[Array], int], *names: str) -> ColumnFingerprint:
-    """A fingerprint made of these attributes. A list for each is quicker than a tuple per array."""
+    """Return a fingerprint of these attributes. A list per attribute is quicker than a tuple per array."""
     getters = list(map(operator.attrgetter, names))
     return ColumnFingerprint(
         lambda arrays: Scan([list(map(it, arrays)) for it in getters], list(map(address, arrays)))

@@ -8,7 +8,7 @@ from ..core.runtime.device import chosen_backend, device_of
 
 
 def refuse_frozen_schedules(groups: Sequence[Mapping[str, Any]], backend: str | None) -> None:
-    """A graph keeps the numbers that it captured. A scheduler leaves its mark in each group."""
+    """Raise if a scheduler changes a plain number that a graph is capturing, and would freeze."""
     for group in groups:
         if "initial_lr" in group and is_number(group.get("lr")):
             fault = 'lr; pass lr=torch.tensor(..., device="cuda")'

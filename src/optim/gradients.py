@@ -1,4 +1,4 @@
-"""Gradients that a step cannot take as they are, and those that never reach a step."""
+"""Unwraps gradients of tensor subclasses, and notices gradients that never reach a step."""
 
 import math
 from collections.abc import Sequence

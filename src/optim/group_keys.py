@@ -1,4 +1,4 @@
-"""Tells a group's keys that ask for an update that its rule does not make from mere labels.
+"""Tells the keys of a group that ask for another kind of update from those that are only labels.
 
 torch lets a group have any key, and trainers and schedulers keep their own there, so only keys that
 are known as some optimizer's option are refused.
@@ -78,7 +78,8 @@ def check_keys(rule: Rule, group: Mapping[str, Any], is_inherited: bool) -> None
         if is_on(value) and (messages := other_rules_options(rule, [key])):
             raise ValueError(messages[0])
         meant = _meant_option(rule, key) if value is not None else None
-        if meant and meant not in group:  # Beside the option itself, it is a scheduler's record.
+        # If the group has the real option too, this key is a scheduler's record of it.
+        if meant and meant not in group:
             raise ValueError(f"a parameter group has {key!r}, which is no option; use {meant!r}")
 
 

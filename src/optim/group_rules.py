@@ -11,7 +11,8 @@ from ..core.rules.rule import Rule
 from .group_keys import UNSUPPORTED, check_keys, is_on, unsupported_key
 from .parameters import Group
 
-#: Set in a group that chose its rule. In any other, "rule" only says whose the group was.
+#: The key that marks a group which chose its rule. In other groups "rule" only records the last
+#: optimizer's.
 KEEPS_RULE = "keeps_rule"
 
 
@@ -24,7 +25,7 @@ def _is_inherited(group: Mapping[str, Any]) -> bool:
 
 
 def _has_hyperparameters(group: Mapping[str, Any], rule: Rule) -> bool:
-    """Release 0.1.0 wrote groups without the flags that were added since."""
+    """Whether a group has the rule's hyperparameters, apart from flags that release 0.1.0 lacked."""
     return all(name in group or not default for name, default in rule.defaults.items())
 
 
@@ -90,7 +91,7 @@ def _check_use_muon(rule: Rule, use_muon: object) -> None:
 
 
 def refuse_unused_arguments(own: Rule, values: Mapping[str, Any], rules: Sequence[Rule]) -> None:
-    """Raise if a hyperparameter is off its default, and none of the groups' `rules` has it."""
+    """Raise if a hyperparameter was changed from its default, but no group's rule uses it."""
     unused = set(own.defaults).difference(*(rule.defaults for rule in rules))
     for name, value in export_hyperparameters(own, values).items() if unused else ():
         if name in unused and value != own.defaults[name]:
@@ -101,12 +102,12 @@ def refuse_unused_arguments(own: Rule, values: Mapping[str, Any], rules: Sequenc
 
 
 def cycled_key(defaults: Mapping[str, Any]) -> str:
-    """The entry of every group that torch's schedulers write a cycled momentum to."""
+    """Return the key of each group to which torch's schedulers write a cycled momentum."""
     return "betas" if "betas" in defaults else "momentum"
 
 
 def follow_cycled_momentum(group: Group, rule: Rule, defaults: Mapping[str, Any]) -> None:
-    """Pass a scheduler's momentum on to a rule that has another name for it than the optimizer."""
+    """Copy a scheduler's cycled momentum to the key under which this group's rule reads it."""
     key = cycled_key(defaults)
     if "max_momentum" not in group or key in rule.defaults:
         return

@@ -20,7 +20,7 @@ def are_plain(tensors: Sequence[Any]) -> bool:
 
 
 def is_meta_or_fake(tensor: torch.Tensor) -> bool:
-    """A fake tensor claims another device, but its storage is on the meta device."""
+    """Whether a tensor has no values. A fake one claims another device, but its storage is meta."""
     if type(tensor) in _PLAIN or tensor.layout is not torch.strided:
         return tensor.is_meta
     return tensor.untyped_storage().device.type == "meta"
@@ -43,7 +43,7 @@ def refuse_untrainable(
 
 
 def meta_state(like: torch.Tensor, layout: StateLayout, step: int, key: int) -> ParamState:
-    """State whose arrays are the same kind of tensor as `like`."""
+    """Return state whose arrays are meta or fake tensors, as `like` is."""
     arrays = {
         name: like.new_empty(length, dtype=getattr(torch, dtype))
         for name, (length, dtype) in layout.arrays.items()

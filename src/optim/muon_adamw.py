@@ -161,7 +161,7 @@ class MuonAdamW(Optimizer):
         return defaults | self._muon if is_muon else defaults
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """As for any optimizer. A run that began with other picks goes on with those."""
+        """Load a state dict. If its run split the parameters otherwise, that split is kept."""
         groups = state_dict.get("param_groups") if isinstance(state_dict, Mapping) else None
         groups = groups if isinstance(groups, Sequence) else ()
         stored = [
@@ -171,7 +171,7 @@ class MuonAdamW(Optimizer):
             super().load_state_dict(state_dict)
 
     def load(self, path: str | os.PathLike[str]) -> None:
-        """As for any optimizer. A run that began with other picks goes on with those."""
+        """Read a file from `save`. If its run split the parameters otherwise, that split is kept."""
         with FIRST_USE_LOCK:
             from ..checkpoint import file
 
@@ -183,7 +183,7 @@ class MuonAdamW(Optimizer):
 
     @contextlib.contextmanager
     def _regrouped(self, stored: Sequence[tuple[Any, Any]]) -> Iterator[None]:
-        """Take a checkpoint's groups, as rules and names, where they only differ in our picks."""
+        """Adopt a checkpoint's groups for a load, if they differ from ours only in which got Muon."""
         before, reasons = self.param_groups, self._reasons
         params = dict(zip(*list_parameters(before)[:2]))
         ours = {name: it["rule"] for it in before for name in it.get("param_names", ())}

@@ -150,7 +150,7 @@ class Optimizer(torch.optim.Optimizer, Driver):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters, with any rule, hyperparameters or options of the state of their own."""
         if not isinstance(param_group, dict):
-            return super().add_param_group(param_group)  # It raises.
+            return super().add_param_group(param_group)  # torch raises the error.
         check_step_options(self, param_group)
         rule = self._rules.choose(param_group)
         group = translate(rule, self._default_format, param_group)
@@ -297,7 +297,7 @@ class Optimizer(torch.optim.Optimizer, Driver):
         return self._read_group(number, rule, group)
 
     def _own_state(self, name: str, param: Any, group: Mapping[str, Any]) -> ParamState | None:
-        """A parameter's state, imported first if others put it there, as ZeRO and Lightning do."""
+        """Return a parameter's state, importing it first if ZeRO or Lightning has put a plain dict there."""
         state = self.state.get(param)
         if state and type(state) is not ParamState:
             if state_dicts.is_only_extras(state):

@@ -64,7 +64,7 @@ def decoupled_rule(rule: Rule) -> Rule | None:
 
 #: These pick among torch's implementations of the same mathematics.
 _HINTS = ("foreach", "fused")
-#: The one value of each that describes what slimstep does, and why there is no other.
+#: Options that slimstep supports with one value only: that value, and the reason.
 _FIXED: dict[str, tuple[Any, str]] = {
     "differentiable": (False, "autograd cannot see through a step"),
     "percentile_clipping": (100, "use max_grad_norm"),

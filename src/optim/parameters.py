@@ -34,7 +34,7 @@ def _number_names(start: int, stop: int) -> list[str]:
 
 
 def list_parameters(param_groups: Sequence[Group]) -> Parameters:
-    """Every parameter in the groups. One with no name goes by its number."""
+    """Return every parameter in the groups. One with no name is named by its number."""
     names: list[str] = []
     tensors: list[Any] = []
     groups: list[int] = []

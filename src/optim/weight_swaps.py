@@ -17,7 +17,7 @@ class WeightSwaps:
         self._remove_hook: weakref.finalize[[], WeightSwaps] | None = None
 
     def announce(self, params: Sequence[torch.Tensor]) -> None:
-        """Call it after writing to these parameters."""
+        """Record that these parameters have been written to."""
         torch.autograd.graph.increment_version(params)
         torch.clear_autocast_cache()
         if any_dtensor(params):
@@ -25,7 +25,7 @@ class WeightSwaps:
             self._remove_hook = weakref.finalize(self, _reshard_at_next_forward().remove)
 
     def settle(self) -> None:
-        """Call it at a step: the backward pass before it has resharded all that it used."""
+        """Remove the FSDP2 hook at a step, as the backward pass has resharded every module by then."""
         if self._remove_hook:
             self._remove_hook()
             self._remove_hook = None

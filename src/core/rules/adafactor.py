@@ -45,7 +45,8 @@ def average(xp: Namespace, old: Array, new: Array, h: Hyper) -> Array:
 
 
 def _as_transformers(h: Hyper) -> bool:
-    return getattr(h, "as_transformers", False)  # A user's rule may reuse the update without it.
+    # A user's rule may reuse this update without having the flag.
+    return getattr(h, "as_transformers", False)
 
 
 def _default_eps(xp: Namespace, param: Array, h: Hyper) -> float:
@@ -130,7 +131,7 @@ def _check(h: Hyper) -> None:
 
 
 def _import_arguments(options: Entries) -> Entries:
-    """From the arguments of transformers' Adafactor. A call that only it would take acts as it does."""
+    """Translate transformers' Adafactor arguments. A call that only it accepts gets its behaviour."""
     is_relative = options.get("relative_step", True)
     for theirs, ours in _TRANSFORMERS_NAMES.items():
         if (value := options.pop(theirs, None)) is not None:
@@ -154,7 +155,7 @@ def _ignores_lr(group: Mapping[str, Any]) -> bool:
 
 
 def _import_entries(state: Entries, group: Entries) -> Entries:
-    """transformers' states, under torch's names and with torch's shapes."""
+    """Return transformers' states under torch's names and with torch's shapes."""
     if "exp_avg_sq_row" in state:
         rows, columns = state["exp_avg_sq_row"], state["exp_avg_sq_col"]
         return {"row_var": rows.unsqueeze(-1), "col_var": columns.unsqueeze(-2)}

@@ -17,7 +17,8 @@ def adagrad(
     total = state["sum"] + grad * grad
     # The initial value is not stored, so that untouched elements stay at zero and cost nothing.
     initial = h.initial_accumulator_value
-    root = xp.where(initial > 0, xp.sqrt(total + initial), xp.sqrt(total))  # The codec needs one.
+    # The second branch shares the square root that the codec takes anyway.
+    root = xp.where(initial > 0, xp.sqrt(total + initial), xp.sqrt(total))
     denominator = root + safe_eps(xp, h.eps)
     return param - h.lr / (1 + (h.step - 1) * h.lr_decay) * (grad / denominator), {"sum": total}
 

@@ -17,7 +17,7 @@ DECOUPLED = "Whether weight decay shrinks the weights, as in AdamW, and is not a
 
 
 def safe_eps(xp: Namespace, eps: Scalar, weight: Scalar = 1.0) -> Scalar:
-    """eps, or if that is greater the gradient below which weight · g² underflows in float32.
+    """Return eps, raised if need be to the gradient below which weight · g² underflows in float32.
 
     Such a gradient adds nothing to v, so eps alone has to bound its step.
     """
@@ -39,7 +39,7 @@ def _root_debias(xp: Namespace, h: Hyper) -> Scalar:
 
 
 def offset(xp: Namespace, h: Hyper) -> Scalar:
-    """eps as it stands beside √v, rather than beside √v̂."""
+    """Return eps rescaled for adding to √v, where the equations add it to the debiased √v̂."""
     return safe_eps(xp, h.eps, 1 - h.betas[1]) * _root_debias(xp, h)
 
 
@@ -114,7 +114,7 @@ def _states(h: Hyper) -> dict[str, State]:
 
 
 def _bitsandbytes_adam(group: Entries) -> Entries:
-    """Its Adam decouples weight decay too, and does not say so."""
+    """bitsandbytes' Adam decouples weight decay as AdamW does, though its groups do not say so."""
     return {"decoupled_weight_decay": True}
 
 

@@ -58,7 +58,7 @@ def _least_bits(h: Hyper) -> dict[str, NeedsBits]:
 
 
 def _bitsandbytes_group(group: Entries) -> Entries:
-    """It writes 0 for no warm-up."""
+    """bitsandbytes writes 0 for no warm-up."""
     return {name: group.get(name) or None for name in ("t_alpha", "t_beta3")}
 
 

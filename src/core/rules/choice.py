@@ -12,7 +12,7 @@ _SHARED = ("lr", "weight_decay", "maximize", "ema")
 
 
 def find_rule(choice: object, own: Collection[Rule]) -> Rule:
-    """The rule that `choice` is or names: one of `own`, or a built-in one."""
+    """Return the rule that `choice` is or names: one of `own`, or a built-in one."""
     known = RULES | {rule.name.lower(): rule for rule in own}
     if isinstance(choice, Rule):
         if known.get(choice.name.lower(), choice) is not choice:
@@ -46,7 +46,7 @@ def group_defaults(
 
 
 def other_rules_options(rule: Rule, keys: Collection[str]) -> list[str]:
-    """A message for each key that is a hyperparameter of some built-in rule, but not of this one."""
+    """Return an error message for each key that belongs to another built-in rule."""
     messages = []
     for key in keys:
         owners = [it.name for it in RULES.values() if key in it.defaults]

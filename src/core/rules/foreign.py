@@ -20,11 +20,12 @@ class Foreign:
     name: str = ""
     #: The key of each state in torch, torchao and FlashOptim.
     states: Mapping[str, str] = field(default_factory=dict)
-    #: Whether its state has a "step". If not, only the first step differs from the others.
+    #: Whether the counterpart's state has a "step". If not, only the first step differs from the
+    #: others.
     counts_steps: bool = True
-    #: The states that it stores with the weights added.
+    #: The states that the counterpart stores with the weights added.
     includes_weights: tuple[str, ...] = ()
-    #: Why its state cannot be imported at all.
+    #: The reason why the counterpart's state cannot be imported, if it cannot.
     incompatible: str | None = None
 
     #: Whether weight decay shrinks the weights directly. None refuses `decoupled_weight_decay`.
@@ -36,7 +37,8 @@ class Foreign:
     #: Whether a group computes its own learning rate, so that its `lr` has no effect.
     ignores_lr: Callable[[Mapping[str, Any]], bool] | None = None
 
-    #: The types of the arguments that only it has, or that it takes more values for.
+    #: The types of the arguments that only the counterpart has, or for which it accepts more
+    #: values.
     argument_types: Mapping[str, Any] = field(default_factory=dict)
     #: Rewrites a constructor's or a group's arguments in our terms.
     import_arguments: Callable[[Entries], Entries] | None = None

@@ -23,7 +23,7 @@ _RESERVED_STATES = {
 
 
 class RuleDeclaration(Protocol):
-    """What this module reads of a `Rule`, which validates its own defaults here."""
+    """The attributes of a `Rule` that this module reads. `Rule` imports it, to validate its defaults."""
 
     @property
     def name(self) -> str: ...
@@ -50,7 +50,7 @@ class StaticConfig(NamedTuple):
     slow_averages: tuple[str, ...] = ()
     #: The starting value of each state that does not start at zero.
     initial: tuple[tuple[str, float | str], ...] = ()
-    #: For a rule with factors: the same for the parameters that it does not factor.
+    #: For a rule with factors: the `StaticConfig` of the parameters that it does not factor.
     unfactored: Any = None
     #: Whether the option `ema` is on.
     has_ema: bool = False
@@ -124,7 +124,7 @@ def validate_hyperparameters(rule: RuleDeclaration, values: Mapping[str, Any]) -
 
 
 def export_hyperparameters(rule: RuleDeclaration, values: Mapping[str, Any]) -> dict[str, Any]:
-    """The same for a checkpoint: values of the right types, which may be out of range.
+    """Return the hyperparameters for a checkpoint: of the right types, but perhaps out of range.
 
     A scheduler can leave a value that no step will use, as OneCycleLR leaves lr below zero.
     """
@@ -132,7 +132,8 @@ def export_hyperparameters(rule: RuleDeclaration, values: Mapping[str, Any]) -> 
     try:
         validate_hyperparameters(rule, plain)
     except ValueError:
-        # Only the rule knows which types its flags take, and it raises ValueError for either fault.
+        # Only the rule's `check` knows the types of its flags. It raises ValueError for a wrong
+        # type or value alike.
         for name, default in rule.defaults.items():
             if type(default) in (int, str) and not isinstance(plain[name], type(default)):
                 raise

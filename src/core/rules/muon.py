@@ -46,9 +46,10 @@ def _iteration_dtype(xp: Namespace, x: Array, h: Hyper) -> Any:
 
 
 def _iterate(xp: Namespace, x: Array, steps: int, h: Hyper) -> Array:
-    """Newton–Schulz steps on wide matrices. All but the first and last product are square.
+    """Run Newton–Schulz steps on wide matrices, with square products but for the first and last.
 
-    A step multiplies x by a polynomial in its Gram matrix, and so that matrix by it on both sides.
+    A step multiplies x by a polynomial in its Gram matrix. So the next Gram matrix is the last one
+    multiplied by that polynomial on both sides.
     """
     a, b, c = h.ns_coefficients
     gram, product = x @ xp.matrix_transpose(x), None

@@ -50,7 +50,7 @@ def _check(h: Hyper) -> None:
 
 
 def _import_values(xp: Namespace, values: dict[str, Array], h: Hyper) -> None:
-    """From the mean square to the variance. If rounding left none, take the least that is possible."""
+    """Convert torch's mean square to the variance, raised to its least possible value if needed."""
     if "mean" in values:
         square = xp.square(values["mean"])
         least = square * max(min(h.alpha, 1.0) ** h.step, 2.0**-24)
@@ -63,7 +63,7 @@ def _export_values(xp: Namespace, values: dict[str, Array], h: Hyper) -> None:
 
 
 def _bitsandbytes_group(group: Entries) -> Entries:
-    """Its kernels ignore the momentum."""
+    """bitsandbytes' RMSprop kernels ignore the momentum."""
     return {"alpha": float(group["betas"][0]), "momentum": 0.0, "centered": False}
 
 

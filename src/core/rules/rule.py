@@ -96,12 +96,12 @@ class Rule:
 
 
 def ones(xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper) -> Array:
-    """The term whose norm is the root of the number of elements, over all of a tensor's shards."""
+    """Return ones: the norm of this term counts a tensor's elements, over all of its shards."""
     return xp.ones_like(param)
 
 
 def _flags(static: StaticConfig) -> Hyper:
-    """The `h` of a function that may read only flags."""
+    """Return an `h` with only the flags, for a function that may not read the scalars."""
     return SimpleNamespace(**dict(static.flags))
 
 

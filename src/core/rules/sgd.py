@@ -36,7 +36,7 @@ def check(h: Hyper) -> None:
 
 
 def _bitsandbytes_group(group: Entries) -> Entries:
-    """Its kernels ignore dampening and nesterov."""
+    """bitsandbytes' SGD kernels ignore dampening and nesterov."""
     return {"momentum": float(group["betas"][0]), "dampening": 0.0, "nesterov": False}
 
 
