@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 DEMO_VENV ?= .venv-demo
 
-.PHONY: demo test test-fast test-arm test-windows test-floors lint classes docs gpu-check figures
+.PHONY: demo test test-fast test-gpu-simulated test-arm test-windows test-floors lint classes docs gpu-check gpu-bundle figures
 
 # `make demo TEXT=book.txt` trains on that file.
 demo: $(DEMO_VENV)/.installed
@@ -14,6 +14,10 @@ test: $(VENV)/.installed
 # Leaves out subprocesses, frameworks, GPU source and most of the conformance matrix.
 test-fast: $(VENV)/.installed
 	$(VENV)/bin/pytest -n 2 --dist worksteal -m "not (slow or system or huge)"
+
+# Every rule, format and dtype on the simulated GPUs. Run it when a generator of kernels changes.
+test-gpu-simulated: $(VENV)/.installed
+	$(VENV)/bin/pytest -n 2 --dist worksteal --whole-matrix -m simulated_gpu
 
 # Each sets itself up in build/; docs/platforms.md says what it needs. TESTS="..." replaces its
 # selection with other arguments for pytest.
@@ -35,6 +39,10 @@ docs: $(VENV)/.installed
 # Runs in the active environment, which has your own builds of torch or CuPy.
 gpu-check:
 	$(PYTHON) benchmarks/gpu_check.py
+
+# Builds build/gpu-bundle/, which runs gpu-check on a machine that has no network.
+gpu-bundle: $(VENV)/.installed
+	$(VENV)/bin/python tools/gpu_bundle.py
 
 figures: $(VENV)/.installed
 	mkdir -p build/benchmarks

@@ -3,6 +3,7 @@
 import pickle
 
 import numpy as np
+import pytest
 
 import slimstep as ss
 from slimstep.conformance import oracle
@@ -14,6 +15,7 @@ def some_devices(subject):
     return [subject.device, *[device for device in subject.devices if device != subject.device][:2]]
 
 
+@pytest.mark.basic
 def test_a_device_has_one_stable_id(subject):
     assert len(set(subject.devices)) == len(subject.devices)
     assert list(subject.backend.devices()) == subject.devices
@@ -32,6 +34,7 @@ def test_an_array_from_the_host_is_a_copy(subject):
     assert not subject.backend.accepts([1.0])
 
 
+@pytest.mark.basic
 def test_transfers_keep_the_values(subject, rng):
     x = np.float32(rng.normal(size=(3, 5)))
     for device in some_devices(subject):
@@ -43,6 +46,7 @@ def test_transfers_keep_the_values(subject, rng):
         assert multi.remove("w") is None
 
 
+@pytest.mark.basic
 def test_replicas_take_the_step_of_the_summed_gradient(subject, rng):
     devices, sizes = some_devices(subject), {"a": 600, "b": 300, "c": 300}
     replicas = [{n: subject.put(np.zeros(s), device=d) for n, s in sizes.items()} for d in devices]

@@ -193,6 +193,7 @@ def test_a_nonfinite_value_reaches_its_own_sums_alone(subject, bad, rng):
                 np.testing.assert_allclose(got[name], expected, rtol=1e-6)
 
 
+@pytest.mark.array_api
 def test_staged_factored_buffers(subject, rng, monkeypatch):
     """In pieces that end anywhere, from a transposed gradient and factors on the host."""
     kernel, shapes = mixed_kernel(), [(1, 400, 3), (150, 3, 3), (2, 9, 117), (2, 2, 700)]

@@ -107,6 +107,7 @@ def test_extreme_values_come_back_as_they_were(subject, format):
     )
 
 
+@pytest.mark.array_api(format="int8", kind=ss.AdamW, state="int4")
 @pytest.mark.parametrize(
     ("format", "kind", "state"),
     [

@@ -21,6 +21,8 @@ def train(subject, kind, state, grads, offload=None, **options):
     return optimizer, {name: subject.get(param) for name, param in params.items()}
 
 
+@pytest.mark.basic(kind=ss.AdamW, offload="disk")
+@pytest.mark.array_api(kind=ss.AdamW)
 @pytest.mark.parametrize("offload", ["cpu", "disk"])
 @pytest.mark.parametrize(
     ("kind", "state"),

@@ -207,6 +207,7 @@ SAMPLES = {
 STORAGE = {"fp16": (2**-11, 610), "bf16": (2**-8, 602), "int8": (0.02, 309), "int4": (0.17, 163)}
 
 
+@pytest.mark.array_api(sample="odd")
 @pytest.mark.parametrize("sample", SAMPLES)
 @pytest.mark.parametrize("format", [*STORAGE, ss.Sparse()], ids=str)
 def test_values_come_back(subject, format, sample):

@@ -190,6 +190,7 @@ def test_muons_default_iteration_is_near_the_oracles(subject, rng):
         assert relative_error(subject.get(got), expected) < limit
 
 
+@pytest.mark.basic(format="int4")
 @pytest.mark.parametrize("format", FORMATS)
 def test_decay_comes_before_the_update(subject, format):
     _, got = subject.train(

@@ -9,6 +9,7 @@ from slimstep.conformance.subject import DTYPES, SPACING, rounded
 every_dtype = pytest.mark.parametrize("dtype", DTYPES)
 
 
+@pytest.mark.array_api(value=3e38)
 @pytest.mark.parametrize(
     ("dtype", "value"),
     [
@@ -58,6 +59,7 @@ def test_scaling_rounds_to_nearest(subject, dtype, rng):
     np.testing.assert_array_equal(subject.get(got), rounded(x * -0.75, dtype))
 
 
+@pytest.mark.array_api(dtype="float32")
 @every_dtype
 def test_clipping_by_value(subject, dtype, rng):
     subject.need(dtype)

@@ -4,12 +4,14 @@ The backends themselves are checked in this process, by support/conformance_runs
 """
 
 import json
+import re
 import shutil
 import subprocess
 
 import conformance_runs
 import pytest
 
+from slimstep.conformance.subject import DTYPES, FORMATS
 from slimstep.conformance.test_rules import CASES
 
 CONFORM = ("-m", "slimstep", "conformance")
@@ -35,7 +37,12 @@ def test_every_backend_takes_part_in_this_process(python, root):
         assert f"::test_step[{run}-adamw-" in output
     for path in (root / "conformance").glob("test_*.py"):
         assert f"{path.name}::" in output
-    assert all(f"::test_step[{run}-{it}-int8-" in output for run in SAMPLED for it in CASES)
+    for run in SAMPLED:
+        cells = re.findall(rf"::test_step\[{run}-(\w+)-(\w+)-(\w+)\]", output)
+        assert {case for case, format, _ in cells if format == "int8"} == set(CASES)
+        assert {case for case, format, _ in cells if "int" not in format} == set(CASES)
+        assert {format for _, format, _ in cells} == {*FORMATS, "sparse"}
+        assert {dtype for *_, dtype in cells} | {"float64"} == set(DTYPES)
 
 
 def test_one_conformance_test_can_be_rerun_by_its_id(python, root):

@@ -1,14 +1,54 @@
 """A pytest plugin that runs conformance/ in this process, on each backend that works without a GPU.
 
 A test's id starts with its backend: `conformance/test_rules.py::test_step[torch-adamw-int8-float32]`.
+It is also marked with it, so `-m "backend(name='torch')"` and `-m simulated_gpu` select backends.
 """
 
 import functools
 import itertools
-import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import pytest
+
+# Samples of the matrix of rules, formats and dtypes. `matrix(None, True)` has the dtypes in turn.
+
+
+def every_format(matrix):
+    """Every rule in every format."""
+    return matrix(None, True)
+
+
+def adamw_in_full(matrix):
+    """Every rule in every format, and AdamW also with every dtype."""
+    others = [it for it in every_format(matrix) if it.case != "adamw"]
+    return [it for it in matrix(None, False) if it.case == "adamw"] + others
+
+
+def adamw_alone(matrix):
+    return [it for it in every_format(matrix) if it.case == "adamw"]
+
+
+def adamw_on_float32(matrix):
+    return [it._replace(dtype="float32") for it in adamw_alone(matrix)]
+
+
+def one_cell(matrix):
+    return [it for it in adamw_on_float32(matrix) if it.format == "int8"]
+
+
+def every_kind_of_state(matrix):
+    """AdamW in every format, and each other rule in int8 and in one float format.
+
+    Only float state shows a missing barrier: the shuffles of a codec make a warp's lanes meet anyway.
+    """
+    sample = every_format(matrix)
+    floats = dict(zip(dict.fromkeys(it.case for it in sample), itertools.cycle(_FLOAT_FORMATS)))
+    return [it for it in sample if it.case == "adamw" or it.format in ("int8", floats[it.case])]
+
+
+_FLOAT_FORMATS = ("fp32", "fp16", "bf16")
+ALL, NOT_LONG = ("all",), ("not long",)
 
 
 @dataclass(frozen=True)
@@ -16,70 +56,49 @@ class Run:
     """A backend and a device, with the part of the suite that they take."""
 
     backend: str
+    #: Picks its part of the rules, formats and dtypes. `slimstep conformance` runs them all.
+    sample: Callable
     device: str | None = None
-    #: The name in `host_gpu` of a backend that is not installed.
+    #: For a simulated GPU, the name of its plugin in `host_gpu`.
     plugin: str | None = None
-    #: Whether AdamW is tried with every weight dtype in each format. Other rules get one, in turn.
-    all_dtypes: bool = False
-    #: Whether every rule is tried in every format. Otherwise all but AdamW get int8 and one more.
-    all_formats: bool = True
-    #: Whether it takes the tests marked `long`.
-    long: bool = False
-    #: A regular expression for the tests that it takes, which sees names without the backend.
-    only: str = ""
-    #: The same for those of them that `make test-fast` takes.
-    fast: str | None = None
+    #: The markers of the tests that it takes beside its sample, or `ALL`, or `NOT_LONG`.
+    tests: tuple[str, ...] = NOT_LONG
+    #: The same for those that `make test-fast` takes, beside AdamW's cells. If empty, it takes none.
+    fast: tuple[str, ...] = ()
     #: The dtypes that the device does not have. A test that skips for another reason fails.
     lacks: tuple[str, ...] = ()
 
     def __str__(self):
         return self.device or self.backend
 
-    def cells(self, matrix):
-        """Its part of the rules, formats and dtypes. `slimstep conformance` runs them all."""
-        sample = [
+    def cells(self, matrix, is_whole):
+        if is_whole:
+            return matrix(None, False)
+        return [
             it._replace(dtype="float32") if it.dtype in self.lacks else it
-            for it in matrix(None, True)
+            for it in self.sample(matrix)
         ]
-        of_adamw = [
-            it for it in (matrix(None, False) if self.all_dtypes else sample) if it.case == "adamw"
-        ]
-        others = [it for it in sample if it.case != "adamw"]
-        cases = dict.fromkeys(it.case for it in others)
-        extra = dict(zip(cases, itertools.cycle(["int4", "fp32", "fp16", "bf16"])))
-        is_taken = (self.all_formats or it.format in ("int8", extra[it.case]) for it in others)
-        return of_adamw + list(itertools.compress(others, is_taken))
-
-    def takes(self, name, is_long):
-        if (is_long and not self.long) or any(dtype in name for dtype in self.lacks):
-            return False
-        return bool(re.search(self.only, name))
 
 
-_STEP_OF_ADAMW_ONLY = r"^(?!test_step\[(?!adamw))"
 RUNS = [
-    Run("numpy", all_dtypes=True, long=True, fast=r"^(?!test_step\[)|adamw-"),
-    Run("torch", only=_STEP_OF_ADAMW_ONLY, fast="adamw-int8|strided|replicas"),
-    Run("portable", fast="adamw-|strided"),
-    Run("cuda-on-host", plugin="CUDA", all_formats=False),
-    Run("metal-on-host", plugin="METAL", all_formats=False, lacks=("float64",)),
-    Run(
-        "jax",
-        all_dtypes=True,
-        only="adamw-int8-float32|replicas|transfers|stable_id|decay_comes.*int4|offloading.*AdamW.*disk",
-    ),
+    Run("numpy", adamw_in_full, tests=ALL, fast=NOT_LONG),
+    Run("torch", adamw_alone, fast=("basic",)),
+    Run("portable", every_format, fast=("basic",)),
+    Run("cuda-on-host", every_kind_of_state, plugin="CUDA"),
+    Run("metal-on-host", every_kind_of_state, plugin="METAL", lacks=("float64",)),
+    Run("jax", one_cell, tests=("basic",)),
     *(
         Run(
             "array_api_strict",
+            adamw_on_float32,
             f"array_api_strict:{number}",
-            all_dtypes=True,
-            only="staged_factored|adamw.*float32|replicas|stable_id|come_back.*odd|norms.*3e|by_value|offloading.*AdamW|from_the_store.*int4",
+            tests=("basic", "array_api"),
             lacks=("float16", "bfloat16", *["float64"] * (number > 2)),
         )
         for number in range(5)
     ),
 ]
-JAX_FRONT_END = Run("jax")
+JAX_FRONT_END = Run("jax", every_format)
 
 
 @functools.cache
@@ -111,6 +130,14 @@ def gpu(subject):
     return HostCuda(subject)
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--whole-matrix",
+        action="store_true",
+        help="give each backend every conformance test, and every rule, format and dtype",
+    )
+
+
 def pytest_generate_tests(metafunc):
     if "gpu" in metafunc.fixturenames and "subject" in metafunc.fixturenames:
         runs = [run for run in RUNS if run.plugin == "CUDA"]
@@ -118,12 +145,13 @@ def pytest_generate_tests(metafunc):
     elif metafunc.definition.get_closest_marker("jax"):
         metafunc.parametrize("subject", [JAX_FRONT_END], indirect=True, ids=str)
         if "cell" in metafunc.fixturenames:  # One cell for each case, with the formats in turn.
-            sample = metafunc.module.cells(None, True)
+            sample = JAX_FRONT_END.sample(metafunc.module.cells)
             by_case = [list(it) for _, it in itertools.groupby(sample, lambda it: it.case)]
             cells = [row[(3 + 2 * at) % len(row)] for at, row in enumerate(by_case)]
             metafunc.parametrize("cell", cells, ids=str)
     elif "cell" in metafunc.fixturenames:
-        cases = [(run, cell) for run in RUNS for cell in run.cells(metafunc.module.cells)]
+        matrix, is_whole = metafunc.module.cells, metafunc.config.getoption("whole_matrix")
+        cases = [(run, cell) for run in RUNS for cell in run.cells(matrix, is_whole)]
         metafunc.parametrize(("subject", "cell"), cases, indirect=["subject"], ids=str)
     elif "subject" in metafunc.fixturenames:
         metafunc.parametrize("subject", RUNS, indirect=True, ids=str)
@@ -134,16 +162,40 @@ def run_of(item):
     return run if isinstance(run, Run) else None
 
 
+def _is_among(item, tests):
+    """Whether a test is one of `Run.tests`. A marker may name parameters that it must have."""
+    params = item.callspec.params
+    if tests == ALL or "cell" in params:
+        return True
+    if tests == NOT_LONG:
+        return not item.get_closest_marker("long")
+    return any(
+        all(params[name] == value for name, value in marker.kwargs.items())
+        for marker in item.iter_markers()
+        if marker.name in tests
+    )
+
+
+def _lacks_its_dtype(run, item):
+    params = item.callspec.params
+    values = [params["cell"].dtype] if "cell" in params else params.values()
+    return any(isinstance(it, str) and it in run.lacks for it in values)
+
+
 @pytest.hookimpl(tryfirst=True)  # Before `-m` reads the marks.
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     taken = []
     for item in items:
         if run := run_of(item):
-            name = item.name.replace(f"[{run}-", "[")
-            is_long = item.get_closest_marker("long") is not None
-            if item.get_closest_marker("hardware") or not run.takes(name, is_long):
+            if item.get_closest_marker("hardware") or _lacks_its_dtype(run, item):
                 continue
-            if is_long or not (run.fast and re.search(run.fast, name)):
+            if not (config.getoption("whole_matrix") or _is_among(item, run.tests)):
+                continue
+            item.add_marker(pytest.mark.backend(name=run.backend))
+            if run.plugin:
+                item.add_marker("simulated_gpu")
+            cell = item.callspec.params.get("cell")
+            if not (run.fast and _is_among(item, run.fast)) or (cell and cell.case != "adamw"):
                 item.add_marker("slow")
         taken.append(item)
     items[:] = taken

@@ -1,7 +1,7 @@
 
 // One launch serves every tensor, whichever of the kernels above it takes.
 extern "C" __global__ void __launch_bounds__(32 * WARPS_PER_BLOCK, $resident - FEWER_RESIDENT)
-$name(const __grid_constant__ Arguments arguments) {
+$name(const IN_PLACE Arguments arguments) {
   const i64 chunk = warp_chunk();
   const int lane = threadIdx.x % 32;
   const bool should_step = read_scalar(arguments.words[SHOULD_STEP], 0, 0) != 0;

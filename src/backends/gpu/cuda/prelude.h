@@ -6,6 +6,12 @@
 #ifndef FEWER_RESIDENT  // For launch bounds. nvrtc.py sets it to 1 for a kernel that would spill.
 #define FEWER_RESIDENT 0
 #endif
+// Before Volta a kernel cannot point at its arguments, so each thread works on a copy of them.
+#if __CUDA_ARCH__ >= 700
+#define IN_PLACE __grid_constant__
+#else
+#define IN_PLACE
+#endif
 typedef long long i64;
 
 FUNCTION int as_bits(float x) { return __float_as_int(x); }

@@ -8,7 +8,7 @@ FUNCTION double read_input(const i64* words, int lane) {
   return warp_sum(sum);
 }
 
-extern "C" __global__ void $name(const __grid_constant__ Arguments arguments) {
+extern "C" __global__ void $name(const IN_PLACE Arguments arguments) {
   if (threadIdx.x >= 32) return;
   const int lane = threadIdx.x;
   const i64* inputs = arguments.words + 2;
