@@ -28,7 +28,7 @@ Translation = Callable[[Moments, Array], Moments]
 _BOOKKEEPING = {"count", "count_m2", "ns_coeffs"}
 
 
-class Source(NamedTuple):
+class MomentOrigin(NamedTuple):
     """Where other optimizers keep a stage's moments, and how they differ there."""
 
     #: For each moment, the field of optax's state.
@@ -88,9 +88,9 @@ class OldMoments(abc.ABC):
         """Raise if it is for another number of parameters."""
 
     @abc.abstractmethod
-    def _read(self, source: Source, states: str, path: Any, shape: Shape) -> Moments: ...
+    def _read(self, source: MomentOrigin, states: str, path: Any, shape: Shape) -> Moments: ...
 
-    def read(self, source: Source, states: str, path: Any, shape: Shape) -> Moments:
+    def read(self, source: MomentOrigin, states: str, path: Any, shape: Shape) -> Moments:
         """Return the described states of the parameter at `path`, as the stage keeps them."""
         moments, what = (
             self._read(source, states, path, shape),
@@ -129,7 +129,7 @@ class _OptaxMoments(_Trees):
             old.get("count", 1), {n: x for n, x in old.items() if n not in _BOOKKEEPING}
         )
 
-    def _read(self, source: Source, states: str, path: Any, shape: Shape) -> Moments:
+    def _read(self, source: MomentOrigin, states: str, path: Any, shape: Shape) -> Moments:
         fields = source.fields
         if (
             self._trees.keys() != set(fields.values())
@@ -149,7 +149,7 @@ class _OwnMoments(_Trees):
         super().__init__(old["count"], old["arrays"])
         self._offset = old["offset"]
 
-    def _read(self, source: Source, states: str, path: Any, shape: Shape) -> Moments:
+    def _read(self, source: MomentOrigin, states: str, path: Any, shape: Shape) -> Moments:
         arrays = self._arrays_at(path)
         like = next((x for x in arrays.values() if x.shape == shape), None)
         try:
@@ -162,7 +162,7 @@ class _FlatMoments(OldMoments):
     def __init__(self, flat: FlatState) -> None:
         self.count, self._flat = flat.step, flat
 
-    def _read(self, source: Source, states: str, path: Any, shape: Shape) -> Moments:
+    def _read(self, source: MomentOrigin, states: str, path: Any, shape: Shape) -> Moments:
         try:
             moments = self._flat.read(dotted_name(path), states, shape)
         except ValueError as error:

@@ -12,7 +12,7 @@ from ..core.arrays import Array, Namespace, Scalar
 from ..core.kernels.ops import is_number
 from ..core.rules.hyperparameters import Hyper, default_hyperparameters, split_plain_values
 from ..core.rules.rule import Moments, Rule
-from .conversion import Source
+from .conversion import MomentOrigin
 from .options import StageConfig
 from .portable import Scalars
 from .stage import Stage, flat_scalars
@@ -58,7 +58,7 @@ def compressed(
     scaling: Scaling,
     config: StageConfig,
     hyper: Mapping[str, Any],
-    source: Source,
+    source: MomentOrigin,
     scalars: Callable[[Array], Scalars] = lambda count: {},
 ) -> optax.GradientTransformation:
     """Return a stage that turns gradients into directions of at least float32.

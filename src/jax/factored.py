@@ -9,7 +9,7 @@ import optax
 from ..core.arrays import Array, Scalar
 from . import scalings
 from .aliases import Mask, Transformation
-from .conversion import Source
+from .conversion import MomentOrigin
 from .options import Options, StageConfig, number, refuse_dtypes, with_options
 from .scalings import Rate
 from .transformation import optimizer, widened
@@ -28,7 +28,9 @@ def _scale_by_factored_rms(
         return 1 - jnp.float32(count + 1 - offset) ** -exponent
 
     # optax averages the squares plus eps.
-    source = Source({"v": "nu"}, lambda moments, _: {"v": jnp.maximum(moments["v"] - eps, 0.0)})
+    source = MomentOrigin(
+        {"v": "nu"}, lambda moments, _: {"v": jnp.maximum(moments["v"] - eps, 0.0)}
+    )
     factors = optax.scale_by_factored_rms(factored, exponent, offset, least_length, eps)
     parts = {
         "factored": optax.GradientTransformation(

@@ -12,7 +12,7 @@ from ..core.quantization.formats import StateOption
 from ..core.rules.hyperparameters import default_hyperparameters, split_hyperparameters
 from ..core.rules.rule import Rule, check_elementwise
 from .aliases import Transformation
-from .conversion import Source
+from .conversion import MomentOrigin
 from .options import DEFAULTS, Options, StageConfig, document_options
 from .portable import Scalars
 from .scalings import Rate, at_step
@@ -78,4 +78,4 @@ def from_rule(
 
     options = Options(state=state, min_size=min_size, shards=shards, backend=backend, seed=seed)
     config = StageConfig.of(options)
-    return optimizer(config, Stage(rule, hyper, config, scalars, Source({})).transformation())
+    return optimizer(config, Stage(rule, hyper, config, scalars, MomentOrigin({})).transformation())

@@ -18,7 +18,7 @@ from ..core.rules import adam as core_adam
 from ..core.rules.adam import safe_eps
 from ..core.rules.hyperparameters import Hyper
 from ..core.rules.rule import Moments, Rule
-from .conversion import Source
+from .conversion import MomentOrigin
 from .directions import ROOT_OFFSET, Scaling, compressed
 from .options import StageConfig, decay_rate, number
 from .portable import Scalars
@@ -90,7 +90,7 @@ def _debiased_maximum(xp: Namespace, grad: Array, old: Moments, h: Hyper) -> Mom
     return {"m": new["m"], "v": v, "vmax": xp.maximum(old["vmax"], v)}
 
 
-_ADAM_SOURCE = Source({"m": "mu", "v": "nu"})
+_ADAM_SOURCE = MomentOrigin({"m": "mu", "v": "nu"})
 
 
 def _adam_numbers(b1: Any, b2: Any, eps: Any, eps_root: Any) -> tuple[Scalar, ...]:
@@ -154,7 +154,7 @@ def scale_by_amsgrad(
     def debiased(moments: Moments, count: Array, names: tuple[str, ...]) -> Moments:
         return {**moments, **{name: moments[name] / v_debias(count) for name in names}}
 
-    source = Source(
+    source = MomentOrigin(
         {"m": "mu", "v": "nu", "vmax": "nu_max"},
         functools.partial(debiased, names=("v",)),
         functools.partial(debiased, names=("v", "vmax")),
@@ -179,7 +179,7 @@ def scale_by_ademamix(
         }
 
     scaling = Scaling(rules.ADEMAMIX, _normalised)
-    source = Source({"m": "m1", "v": "nu", "slow": "m2"})
+    source = MomentOrigin({"m": "m1", "v": "nu", "slow": "m2"})
     return compressed(scaling, config, {"betas": (b1, b2, b3)}, source, scalars)
 
 
@@ -194,12 +194,12 @@ _UNIT_STEP = {"lr": -1.0, "weight_decay": 0.0}
 
 def scale_by_lion(config: StageConfig, b1: Any, b2: Any) -> optax.GradientTransformation:
     hyper = {"betas": (decay_rate(b1, "b1", 0.9, 1), decay_rate(b2, "b2", 0.99, 1)), **_UNIT_STEP}
-    return compressed(_own_direction(rules.LION), config, hyper, Source({"m": "mu"}))
+    return compressed(_own_direction(rules.LION), config, hyper, MomentOrigin({"m": "mu"}))
 
 
 def scale_by_adadelta(config: StageConfig, rho: Any, eps: Any) -> optax.GradientTransformation:
     hyper = {"rho": decay_rate(rho, "rho", 0.9, 1), "eps": number(eps, "eps"), **_UNIT_STEP}
-    source = Source({"v": "e_g", "u": "e_x"})
+    source = MomentOrigin({"v": "e_g", "u": "e_x"})
     return compressed(_own_direction(rules.ADADELTA), config, hyper, source)
 
 
@@ -211,7 +211,7 @@ def scale_by_adamax(
     config: StageConfig, b1: Any, b2: Any, eps: Any
 ) -> optax.GradientTransformation:
     b1, b2, eps, _ = _adam_numbers(b1, b2, eps, 0.0)
-    source = Source(_ADAM_SOURCE.fields, lambda it, count: {"m": it["m"], "v": it["v"] ** 2})
+    source = MomentOrigin(_ADAM_SOURCE.fields, lambda it, count: {"m": it["m"], "v": it["v"] ** 2})
     scalars = functools.partial(_momentum_weights, b1, nesterov=False)
     hyper = {"betas": (b1, b2), "eps": eps}
     return compressed(Scaling(rules.ADAMAX, _over_peak), config, hyper, source, scalars)
@@ -231,7 +231,7 @@ def trace(
         weights = (momentum, 1.0) if nesterov else (1.0, 0.0)
         return {"momentum": momentum, **dict(zip(("m_weight", "grad_weight"), weights))}
 
-    source = Source({"m": "trace"}, from_rule=from_rule)
+    source = MomentOrigin({"m": "trace"}, from_rule=from_rule)
     return compressed(
         Scaling(rules.SGD, _momentum), config, _with_momentum_state(momentum), source, scalars
     )
@@ -250,7 +250,7 @@ def ema(config: StageConfig, momentum: Any) -> optax.GradientTransformation:
     """`optax.ema`, without debiasing."""
     momentum = decay_rate(momentum, "momentum", 0.9)
     scalars = {"momentum": momentum, "m_weight": 1.0, "grad_weight": 0.0}
-    scaling, source = Scaling(rules.SGD, _momentum, _average), Source({"m": "ema"})
+    scaling, source = Scaling(rules.SGD, _momentum, _average), MomentOrigin({"m": "ema"})
     return compressed(
         scaling, config, _with_momentum_state(momentum), source, lambda count: scalars
     )
@@ -261,7 +261,7 @@ def muon_momentum(config: StageConfig, beta: Any, nesterov: bool) -> optax.Gradi
     beta = decay_rate(beta, "beta", 0.95)
     scalars = functools.partial(_momentum_weights, beta, nesterov=nesterov)
     scaling = Scaling(rules.MUON, _momentum, _average)
-    return compressed(scaling, config, {"momentum": beta}, Source({"m": "mu"}), scalars)
+    return compressed(scaling, config, {"momentum": beta}, MomentOrigin({"m": "mu"}), scalars)
 
 
 def _from_initial_scale(xp: Namespace, grad: Array, old: Moments, h: Hyper) -> Moments:
@@ -286,7 +286,7 @@ def scale_by_rms(
     eps_in_sqrt: bool = True,
     centered: bool = False,
     bias_correction: bool = False,
-    source: Source | None = None,
+    source: MomentOrigin | None = None,
 ) -> optax.GradientTransformation:
     """`optax.scale_by_rms` or `scale_by_stddev`. `rate` is a checked decay, or a schedule of one."""
     eps, initial = number(eps, "eps"), number(initial_scale, "initial_scale")
@@ -305,7 +305,11 @@ def scale_by_rms(
         return {**moments, "v": jnp.maximum(moments["v"] - moments["mean"] ** 2, 0.0)}
 
     if source is None:
-        source = Source({"v": "nu", "mean": "mu"}, variance) if centered else Source({"v": "nu"})
+        source = (
+            MomentOrigin({"v": "nu", "mean": "mu"}, variance)
+            if centered
+            else MomentOrigin({"v": "nu"})
+        )
     scaling = Scaling(rules.RMSPROP, _over_rms, _from_initial_scale)
     hyper = {"alpha": rate, "eps": eps, "centered": bool(centered)}
     return compressed(scaling, config, hyper, source, scalars)
@@ -319,7 +323,7 @@ def scale_by_rss(config: StageConfig, initial: Any, eps: Any) -> optax.GradientT
     """The initial value is not stored, as in the core's Adagrad."""
     initial = number(initial, "initial_accumulator_value")
     scalars = {"floor": SCALARS.maximum(initial + number(eps, "eps"), _TINY)}
-    source = Source(
+    source = MomentOrigin(
         {"sum": "sum_of_squares"},
         lambda moments, count: {"sum": jnp.maximum(moments["sum"] - initial, 0.0)},
     )

@@ -18,7 +18,7 @@ from ..core.rules.rule import Moments, Rule
 from ..core.rules.schedule_free import averaged_step, lead_to_average
 from . import scalings
 from .aliases import Transformation, decay_and_descent
-from .conversion import Source
+from .conversion import MomentOrigin
 from .directions import Scaling, compressed
 from .options import Options, StageConfig, decay_rate, number, refuse_dtypes, with_options
 from .scalings import Rate
@@ -45,7 +45,9 @@ def _schedule_free(
     config: StageConfig, base: Transformation, learning_rate: Rate, b1: Scalar, power: Scalar
 ) -> Transformation:
     def averaging(share: Scalar) -> optax.GradientTransformation:
-        return compressed(_AVERAGING, config, {"b1": b1, "share": share}, Source({"lead": "lead"}))
+        return compressed(
+            _AVERAGING, config, {"b1": b1, "share": share}, MomentOrigin({"lead": "lead"})
+        )
 
     first = averaging(1.0)
 

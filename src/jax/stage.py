@@ -20,7 +20,7 @@ from ..core.rules.hyperparameters import Hyperparameters, hyper_view
 from ..core.rules.rule import Rule, matrix_shape, static_for
 from ..core.rules.safety import unsafe_format_warnings
 from ..core.step.kernels import StepSpec
-from .conversion import OldMoments, Source
+from .conversion import MomentOrigin, OldMoments
 from .kernels import has_blocks
 from .options import StageConfig
 from .portable import Scalars
@@ -56,7 +56,7 @@ class Stage:
     config: StageConfig
     #: Gives the scalars that replace those of `hyper`, from the step's number, counted from 1.
     scalars: Callable[[Array], Scalars]
-    source: Source
+    source: MomentOrigin
     #: Gives the rule that the kernel runs, from the names of the scalars. It steps from zero weights.
     #: If it is None, the kernel runs `rule` on the real weights.
     direction_rule: Callable[[tuple[str, ...]], Rule] | None = None

@@ -63,3 +63,21 @@ def _accumulator(_: accumulator.GradientAccumulator, fields: dict[str, Any]) -> 
     """Give it a float32 store if it had none, and key each sum by a tuple of names."""
     totals = {(key,) if isinstance(key, str) else key: x for key, x in fields["_totals"].items()}
     return {"_store": ("fp32", None, None), "_rounds": 0, **fields, "_totals": totals}
+
+
+@upgrade_fields.register
+def _rule(_: Rule, fields: dict[str, Any]) -> dict[str, Any]:
+    """Release 0.1.0 had no factored states."""
+    return {"factors": {}, **fields}
+
+
+@upgrade_fields.register
+def _report(_: StepReport, fields: dict[str, Any]) -> dict[str, Any]:
+    """Release 0.1.0 had another name for `_should_step`."""
+    return {"_should_step" if name == "_live" else name: it for name, it in fields.items()}
+
+
+@upgrade_fields.register
+def _multi_gradients(_: replicas.MultiGradients, fields: dict[str, Any]) -> dict[str, Any]:
+    """Release 0.1.0 could only pickle an empty one, which had met no device."""
+    return {"_devices": {}, **fields}

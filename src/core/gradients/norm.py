@@ -65,7 +65,7 @@ def combine_norms(ops: Ops, rows: Iterable[tuple[str, Sequence[Scalar]]]) -> tup
     return norm, nonfinite
 
 
-class GradStats(NamedTuple):
+class GradientNorm(NamedTuple):
     """The norm of some gradients and their count of non-finite elements."""
 
     #: The L2 norm of all the gradients together.
@@ -76,13 +76,15 @@ class GradStats(NamedTuple):
     totals: list[tuple[Sequence[str], Totals]]
 
 
-def grad_stats(grads: Mapping[str, tuple[Device, Array]]) -> GradStats:
+def grad_stats(grads: Mapping[str, tuple[Device, Array]]) -> GradientNorm:
     """Measure the gradients and bring the results to the host, which waits for a GPU."""
     measured = list(measure(grads, False, {}))
     rows = [
         (compute_dtype(it.dtype), to_host(batch_totals(totals)).tolist()) for it, totals in measured
     ]
-    return GradStats(*combine_norms(SCALARS, rows), [(it.names, totals) for it, totals in measured])
+    return GradientNorm(
+        *combine_norms(SCALARS, rows), [(it.names, totals) for it, totals in measured]
+    )
 
 
 def nonfinite_names(totals: Iterable[tuple[Sequence[str], Totals]]) -> list[str]:

@@ -8,6 +8,7 @@ from .. import tree
 from ..arrays import Array, bytes_of, dtype_name
 from ..checks import as_float
 from ..kernels.norms import compute_dtype
+from ..pickling import upgrade_fields
 from ..runtime.backend import DeviceId
 from ..runtime.device import Device, device_of, guard_all
 from ..runtime.sparse import dense
@@ -94,10 +95,9 @@ class MultiGradients:
         samples = {where: device.zeros(0, "float32") for where, device in self._devices.items()}
         return {**vars(self), "_parts": parts, "_devices": samples}
 
-    def __setstate__(self, state: Mapping[str, Any]) -> None:
-        vars(self).update(state)
-        samples = state.get("_devices", {})  # Release 0.1.0 could pickle it only without any.
-        self._devices = {where: _place(x, where)[0] for where, x in samples.items()}
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state := upgrade_fields(self, state))
+        self._devices = {where: _place(x, where)[0] for where, x in state["_devices"].items()}
         self._parts = {
             name: [_Part(where, weight, *_place(x, where)) for where, weight, x in parts]
             for name, parts in state["_parts"].items()

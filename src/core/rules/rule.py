@@ -7,6 +7,7 @@ from typing import Any
 
 from ..arrays import Array, Namespace, Scalar
 from ..kernels.ops import Ops
+from ..pickling import upgrade_fields
 from ..quantization.formats import State, parse_states
 from .description import Description
 from .foreign import Foreign
@@ -21,9 +22,9 @@ from .hyperparameters import (
 from .precision import LeastBits
 
 Moments = Mapping[str, Array]
-Update = Callable[[Namespace, Array, Array, Moments, Hyper], tuple[Array, Moments]]
+UpdateFunction = Callable[[Namespace, Array, Array, Moments, Hyper], tuple[Array, Moments]]
 Term = Callable[[Namespace, Array, Array, Moments, Hyper], Array]
-FactorUpdate = Callable[[Namespace, Array, Array, Hyper], Array]
+FactorFunction = Callable[[Namespace, Array, Array, Hyper], Array]
 
 _RESERVED = {
     "step", "state", "min_size", "max_grad_norm", "nonfinite", "backend", "seed", "params",
@@ -64,7 +65,7 @@ class Rule:
     """
 
     name: str
-    update: Update
+    update: UpdateFunction
     _: KW_ONLY
     states: Mapping[str, State] | Callable[[Hyper], Mapping[str, State]]
     defaults: Mapping[str, Any]
@@ -74,7 +75,7 @@ class Rule:
     offset: Callable[[Namespace, Hyper], Scalar] | None = None
     decays: Callable[[Hyper], Mapping[str, Scalar]] | None = None
     as_matrices: Callable[[tuple[int, ...], Hyper], tuple[int, int] | None] | None = None
-    factors: Mapping[str, tuple[Term, FactorUpdate]] = field(default_factory=dict)
+    factors: Mapping[str, tuple[Term, FactorFunction]] = field(default_factory=dict)
     should_factor: Callable[[tuple[int, ...], Hyper], bool] | None = None
     #: For a schedule-free rule: the state that leads from the weights to their average.
     lead_state: str | None = None
@@ -91,8 +92,8 @@ class Rule:
             )
         split_hyperparameters(self, default_hyperparameters(self))
 
-    def __setstate__(self, state: Mapping[str, Any]) -> None:
-        vars(self).update({"factors": {}, **state})  # Release 0.1.0 pickled rules without them.
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(upgrade_fields(self, state))
 
 
 def ones(xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper) -> Array:

@@ -17,7 +17,7 @@ from .layout import SPARSE, StateLayout, format_name
 from .param_state import ParamState
 
 #: Gives each state's values for row-major elements [start, stop).
-Source = Callable[[int, int], Mapping[str, Array]]
+ValueReader = Callable[[int, int], Mapping[str, Array]]
 #: The elements that are converted at a time: a multiple of every format's block.
 PIECE = 1 << 18
 
@@ -83,7 +83,7 @@ def significant(
     return functools.reduce(xp.logical_or, (size > limit for size in sizes))
 
 
-def encode_arrays(device: Device, layout: StateLayout, source: Source) -> dict[str, Array]:
+def encode_arrays(device: Device, layout: StateLayout, source: ValueReader) -> dict[str, Array]:
     """Encode a state's arrays piece by piece, rounding to nearest. A residual and any factors are zero."""
     xp, coded, format, size = device.xp, layout.encoding.moments_only, layout.format, layout.size
     arrays = zero_arrays(device, layout)

@@ -17,7 +17,7 @@ from ..quantization.state_encoding import StateEncoding
 from ..quantization.weights import WeightEncoding
 from ..rules.ema import update_ema
 from ..rules.hyperparameters import Hyper, StaticConfig, hyper_view
-from ..rules.rule import FactorUpdate, Moments, Rule, Term, norm_terms
+from ..rules.rule import FactorFunction, Moments, Rule, Term, norm_terms
 
 Inputs = Mapping[str, Array]
 Scalars = Mapping[str, Scalar]
@@ -207,7 +207,7 @@ def factor_kernel(spec: StepSpec, name: str) -> Kernel:
 
 @functools.cache
 def _factor_kernel(
-    rule: Rule, static: StaticConfig, update: FactorUpdate, stored: str, computed: str
+    rule: Rule, static: StaticConfig, update: FactorFunction, stored: str, computed: str
 ) -> Kernel:
     def function(ops: Ops, inputs: Inputs, scalars: Scalars) -> dict[str, Array]:
         old, mean = ops.convert(inputs["entries"], computed), inputs["sums"] / scalars["terms"]

@@ -1,12 +1,13 @@
 """The step count, the report of the last step, and warnings about earlier steps on a GPU."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ..arrays import Scalar
 from ..errors import warn
 from ..kernels.kernel import Totals
 from ..kernels.ops import is_number
+from ..pickling import upgrade_fields
 from ..runtime.batches import batch_totals
 from ..runtime.device import Device, device_of
 from ..runtime.executor import DeviceCounter, Executor, NonFiniteFlag, device_counters
@@ -49,10 +50,8 @@ class StepReport:
     def __repr__(self) -> str:
         return f"StepReport({', '.join(f'{name}={getattr(self, name)!r}' for name in _FIELDS)})"
 
-    def __setstate__(self, state: Mapping[str, Any]) -> None:
-        vars(self).update(state)
-        if "_live" in state:  # As release 0.1.0 pickled it.
-            self._should_step = vars(self).pop("_live")
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(upgrade_fields(self, state))
 
 
 def _as_scalar(count: Scalar | Totals) -> Scalar:
