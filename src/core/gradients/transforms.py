@@ -15,7 +15,7 @@ from ..runtime.memory import check_disjoint, identity, written_extent
 from ..tree import Tree
 from .kernels import round_for_storage
 from .norm import (
-    GradStats,
+    GradientNorm,
     clip_factor,
     format_names,
     grad_stats,
@@ -81,7 +81,7 @@ class _UniqueGradients:
                 self._arrays[name] = device, array
         self._devices = [device for device, _ in self._arrays.values()]
 
-    def grad_stats(self) -> GradStats:
+    def grad_stats(self) -> GradientNorm:
         with guard_all(self._devices):
             return grad_stats(self._arrays)
 
