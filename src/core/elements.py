@@ -48,4 +48,5 @@ ELEMENTS = {
     "uint8": ElementType(8, "U8"),
     "int4": ElementType(4, None, held_as="uint8"),
     "uint4": ElementType(4, None, held_as="uint8"),
+    "int2": ElementType(2, None, held_as="uint8"),
 }

@@ -48,8 +48,8 @@ def evaluate(
     kernel: Kernel, tiling: Tiling, arrays: Arrays, key: Scalar, scalars: Scalars
 ) -> dict[str, Array] | None:
     """Return the written buffers, or None if there is no fused kernel for them."""
-    packed = any(buffer.packed for buffer in kernel.buffers.values())
-    if (packed and tiling.width % 2) or tiling.block > max(FUSED_BLOCKS):
+    has_padded_bytes = any(tiling.width % buffer.per_byte for buffer in kernel.buffers.values())
+    if has_padded_bytes or tiling.block > max(FUSED_BLOCKS):
         return None
     block = min(it for it in FUSED_BLOCKS if it >= tiling.block)
     kernel = _with_block(kernel, block)

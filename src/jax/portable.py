@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 
 from ..core.arrays import Array, Scalar, ceil_div
-from ..core.elements import ELEMENTS
 from ..core.kernels import reference
 from ..core.kernels.kernel import Buffer, Kernel
 from ..core.kernels.ops import Ops, is_number
@@ -53,6 +52,9 @@ class BlockOps(Ops):
     def block_min(self, x: Array) -> Array:
         return self._reduce(x, jnp.minimum, jnp.min)
 
+    def block_sum(self, x: Array) -> Array:
+        return jnp.sum(x, axis=self._axes, keepdims=True, dtype=jnp.int32)
+
     def position(self, window: Array, length: int) -> Array:
         places = jnp.arange(math.prod(self._box), dtype=jnp.int32).reshape(self._box)
         return window + jnp.expand_dims(places, [axis - 1 for axis in self._axes])
@@ -69,7 +71,7 @@ def _narrow(ops: Ops, x: Array, buffer: Buffer, like: Array) -> Array:
     if buffer.element in _HELD_AS_BITS:
         return jax.lax.bitcast_convert_type(x.astype(buffer.element), like.dtype)
     if buffer.packed:
-        x = resized(x, 8 // ELEMENTS[buffer.element].bits * like.shape[-1])
+        x = resized(x, buffer.per_byte * like.shape[-1])
     return reference.narrow(ops, x, buffer, like)
 
 

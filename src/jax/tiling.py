@@ -81,8 +81,10 @@ class Tiling:
         """The shape of the array that holds a buffer."""
         if buffer.per == "block":
             return self.grid
-        length = self.shape[-1] // self.segments
-        return (*self.shape[:-1], self.segments * buffer.length(length, self.width))
+        # Each block's packed codes start in a byte of their own.
+        blocks, rest = divmod(self.shape[-1] // self.segments, self.width)
+        length = blocks * self.box_of(buffer)[-1] + buffer.length(rest, self.width)
+        return (*self.shape[:-1], self.segments * length)
 
     def box_of(self, buffer: Buffer) -> Shape:
         """The shape of one block's entries in that array."""

@@ -59,9 +59,7 @@ class FlatState:
     def __init__(self, states: list[Mapping[str, Any]]) -> None:
         self.step = states[0]["step"]
         self._entries = {
-            _without_box(name): entry
-            for it in states
-            for name, entry in it["stored"].items()
+            _without_box(name): entry for it in states for name, entry in it["stored"].items()
         }
         self._read: set[tuple[str, str]] = set()
 

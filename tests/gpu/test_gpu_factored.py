@@ -27,7 +27,7 @@ STORE = GradientEncoding("int8", 128)
 
 def _noisy_codes(ops, inputs, scalars):
     (dither,) = Dither.streams(ops, scalars["step"], 128, 1)
-    value = ops.convert(inputs["signed"] + 3 * inputs["unsigned"], "float32")
+    value = ops.convert(inputs["signed"] + 3 * inputs["unsigned"] + 5 * inputs["narrow"], "float32")
     value = value + STORE.decode(ops, inputs)
     value = ops.where(ops.valid, value * inputs["factor"] + 8 * dither.centred(ops), 0.0)
     return {"row": value * value, "column": ops.abs(value), "matrix": scalars["step"]}
@@ -41,6 +41,7 @@ NOISY_CODES = Kernel(
         **STORE.buffers,
         "signed": Buffer("int4", access="read"),
         "unsigned": Buffer("uint4", access="read"),
+        "narrow": Buffer("int2", access="read"),
         "factor": Buffer("float32", "column", "read"),
         **{per: Buffer("float32", per, "write") for per in factored.AXES},
     },

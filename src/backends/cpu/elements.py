@@ -74,7 +74,8 @@ def _evaluator(
         if (chosen := node.branch(outcomes)) is not None:
             return value(chosen)
         if f.extension == "avx512" and (code := place.schedule.sole_code(node, stage)) is not None:
-            return storage.look_up(f, place.element(code.detail, index), table(node, code))
+            element = place.kernel.buffers[code.detail].element
+            return storage.look_up(f, place.element(code.detail, index), element, table(node, code))
         return f.operation(node, list(map(value, node.args)))
 
     @functools.cache

@@ -90,7 +90,7 @@ class Schedule:
         return node.level == Level.LANE and self.stages[node] < stage and not redone
 
     def sole_code(self, node: Node, stage: int) -> Node | None:
-        """The 4-bit code from which alone this loop computes a 32-bit value, within a block."""
+        """The packed code from which alone this loop computes a 32-bit value, within a block."""
         given = functools.partial(self._is_given, stage)
         varying = [n for n in needed_for([node], given) if n.level in (Level.LANE, Level.POSITION)]
         source, *others = (n for n in varying if given(n) or not n.args)

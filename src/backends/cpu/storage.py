@@ -15,16 +15,16 @@ def is_code(element: str) -> bool:
 
 
 def address(f: Function, base: Value, buffer: Buffer, index: Value) -> Value:
-    """The address of an element, whose index is even if two share a byte."""
+    """The address of an element, which is the first in its byte if several share one."""
     if buffer.packed:
-        return f.at(base, "i8", f.binary("lshr", index, 1))
+        return f.at(base, "i8", f.binary("lshr", index, buffer.per_byte.bit_length() - 1))
     return f.at(base, f"i{BITS[buffer.element]}", index)
 
 
 def raw(f: Function, pointer: Value, element: str, width: int) -> Value:
     """Elements as they are stored."""
-    if BITS[element] == 4:
-        return f.load(pointer, "i8", width // 2)
+    if BITS[element] < 8:
+        return f.load(pointer, "i8", width * BITS[element] // 8)
     return f.load(pointer, TYPES.get(element, f"i{BITS[element]}"), width)
 
 
@@ -40,25 +40,33 @@ def load(f: Function, pointer: Value, element: str, width: int) -> Value:
     if BITS[element] == 8:
         return f.cast("sext" if signed else "zext", f.load(pointer, "i8", width), "i32")
     # Every lane shifts its code to the top of its word, and back.
-    shifts = integers([28 - lane % 8 * 4 for lane in range(width)])
-    tops = f.binary("shl", _words(f, pointer, width), shifts)
-    return f.binary("ashr" if signed else "lshr", tops, 28)
+    bits = BITS[element]
+    shifts = integers([32 - bits - lane * bits % 32 for lane in range(width)])
+    tops = f.binary("shl", _words(f, pointer, bits, width), shifts)
+    return f.binary("ashr" if signed else "lshr", tops, 32 - bits)
 
 
-def _words(f: Function, pointer: Value, width: int) -> Value:
-    """For each 4-bit code, the 32 bits in which it lies."""
-    return f.shuffle(f.load(pointer, "i32", width // 8), [lane // 8 for lane in range(width)])
+def _words(f: Function, pointer: Value, bits: int, width: int) -> Value:
+    """For each code of so many bits, the 32 bits in which it lies."""
+    if width * bits < 32:
+        return f.splat(f.cast("zext", f.load(pointer, f"i{width * bits}"), "i32"), width)
+    words = f.load(pointer, "i32", width * bits // 32)
+    return f.shuffle(words, [lane * bits // 32 for lane in range(width)])
 
 
 def every_code(element: str) -> Value:
-    """The sixteen 4-bit codes, in the order of their bits."""
-    return integers([n if n < 8 or element.startswith("u") else n - 16 for n in range(16)])
+    """The packed code in the lowest bits of each number from 0 to 15."""
+    count = 1 << BITS[element]
+    sign = 0 if element.startswith("u") else count // 2
+    return integers([((n % count) ^ sign) - sign for n in range(16)])
 
 
-def look_up(f: Function, pointer: Value, table: Value) -> Value:
-    """With AVX-512, the entries for sixteen 4-bit codes. Its shuffle ignores all higher bits."""
-    shifts = integers([lane % 8 * 4 for lane in range(16)])
-    operands = f.cast("bitcast", table, "i32"), f.binary("lshr", _words(f, pointer, 16), shifts)
+def look_up(f: Function, pointer: Value, element: str, table: Value) -> Value:
+    """With AVX-512, the entries for sixteen packed codes. Its shuffle reads only the lowest four bits."""
+    bits = BITS[element]
+    shifts = integers([lane * bits % 32 for lane in range(16)])
+    indices = f.binary("lshr", _words(f, pointer, bits, 16), shifts)
+    operands = f.cast("bitcast", table, "i32"), indices
     return f.cast("bitcast", f.x86("permvar.si", operands, "i32", 16), table.element)
 
 
@@ -105,6 +113,9 @@ def narrowed(
         x = f.intrinsic(f"{'s' if signed else 'u'}{op}", x, constant(limit, "i8", x.width))
     if BITS[element] == 8:
         return x
+    if BITS[element] == 2:  # One multiplication gathers a word's four codes in its top byte.
+        words = f.binary("and", f.cast("bitcast", x, "i32", x.width // 4), 0x03030303)
+        return f.cast("trunc", f.binary("lshr", f.binary("mul", words, 0x01041040), 24), "i8")
     if f.extension == "avx2" and x.width == 32:  # One multiply-add joins each pair of codes.
         weights = f.cast("bitcast", constant(0x1001, "i16", 16), "i8", 32)
         codes = f.binary("and", x, 0x0F) if signed else x

@@ -21,7 +21,7 @@ def chunk_starts(kernel: Kernel) -> str:
 def aligned(kernel: Kernel, addresses: Sequence[str], per: str = "element") -> str:
     """The test that every buffer of this kind can be read four entries at once."""
     tests = [
-        f"{address} % {(2 if buffer.packed else 4) * ITEM_BYTES[buffer.held_as]} == 0"
+        f"{address} % {4 // buffer.per_byte * ITEM_BYTES[buffer.held_as]} == 0"
         for address, buffer in zip(addresses, kernel.buffers.values())
         if buffer.per == per
     ]

@@ -70,14 +70,18 @@ def element_kind(buffer: Buffer) -> str:
     return _KINDS.get(buffer.element) or f"Plain<{stored}, {TYPES.get(buffer.element, 'int')}>"
 
 
+def packing(buffer: Buffer) -> str:
+    """The template arguments for a buffer of packed codes: their width, and their sign bit or 0."""
+    bits = 8 // buffer.per_byte
+    return f"{bits}, {0 if buffer.element.startswith('uint') else 1 << (bits - 1)}"
+
+
 def access(verb: str, name: str, buffer: Buffer, values: str) -> str:
     """The statement that loads or stores a lane's elements of a buffer, in the array `values`."""
     if buffer.factored:
         return f"load_entries<PER_LANE, PER_{buffer.per.upper()}>(b_{name}, at, origin, {values});"
     if buffer.packed:
-        return (
-            f"{verb}_nibbles<PER_LANE, {8 * (buffer.element == 'int4')}>(b_{name}, at, {values});"
-        )
+        return f"{verb}_packed<PER_LANE, {packing(buffer)}>(b_{name}, at, {values});"
     return f"{verb}<PER_LANE, {element_kind(buffer)}>(b_{name}, at, {values});"
 
 

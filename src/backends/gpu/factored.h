@@ -66,8 +66,8 @@ FUNCTION Tile tile_of(Stack stack, unsigned warp, int lane) {
   return tile;
 }
 
-template <int sign> FUNCTION int nibble(const GLOBAL unsigned char* base, i64 index) {
-  return (((base[index >> 1] >> (4 * int(index & 1))) & 15) ^ sign) - sign;
+template <int BITS, int sign> FUNCTION int packed_code(const GLOBAL unsigned char* base, i64 index) {
+  return unpack<BITS, sign>(base[index >> (BITS == 4 ? 1 : 2)], int(index & (8 / BITS - 1)));
 }
 
 // Over the lanes whose numbers differ only in the bits from `low` up to just below `high`.

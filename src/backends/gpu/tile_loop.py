@@ -5,7 +5,7 @@ from ..fusion.graph import REDUCTIONS, Graph, Level, Node
 from ..fusion.table import scalar_dtype
 from ..fusion.trace import Source, needed_for, trace
 from .block_loop import pointer_types
-from .expressions import TYPES, definition, element_kind, variable
+from .expressions import TYPES, definition, element_kind, packing, variable
 from .templates import fill
 
 #: Each kind of buffer's entry for the element at hand.
@@ -38,7 +38,7 @@ def _definition(kernel: Kernel, node: Node) -> str:
     elif node.op != "load":
         return definition(node)
     elif (buffer := kernel.buffers[node.detail]).packed:
-        value = f"nibble<{8 * (buffer.element == 'int4')}>(b_{node.detail}, index)"
+        value = f"packed_code<{packing(buffer)}>(b_{node.detail}, index)"
     else:
         value = f"{element_kind(buffer)}::widen(b_{node.detail}[{_INDICES[buffer.per]}])"
     return f"const {TYPES[node.dtype]} {variable(node)} = {value};"

@@ -64,30 +64,34 @@ FUNCTION void store(GLOBAL typename Kind::Stored* base, Place at, const LOCAL ty
   }
 }
 
-// Four-bit codes. `sign` is 8 for signed ones and 0 otherwise. No two lanes share a byte.
-template <int PER_LANE, int sign>
-FUNCTION void load_nibbles(const GLOBAL unsigned char* base, Place at, LOCAL int* out) {
+// Codes of 4 or 2 BITS. `sign` is their sign bit, or 0 if they have none. No two lanes share a byte.
+template <int BITS, int sign> FUNCTION int unpack(int codes, int k) {
+  return (((codes >> (BITS * k)) & ((1 << BITS) - 1)) ^ sign) - sign;
+}
+
+template <int PER_LANE, int BITS, int sign>
+FUNCTION void load_packed(const GLOBAL unsigned char* base, Place at, LOCAL int* out) {
   EACH_QUAD {
     const int index = AWAY(j);
-    const GLOBAL unsigned char* bytes = base + (at.first >> 1) + index / 2;
-    const int four = at.wide ? *(const GLOBAL unsigned short*)bytes
-        : (index < at.left ? bytes[0] : 0) | (index + 2 < at.left ? bytes[1] << 8 : 0);
-    IN_QUAD out[j + k] = (((four >> (4 * k)) & 15) ^ sign) - sign;
+    const GLOBAL unsigned char* bytes = base + at.first / (8 / BITS) + index / (8 / BITS);
+    const int four = at.wide ? (BITS == 4 ? int(*(const GLOBAL unsigned short*)bytes) : int(bytes[0]))
+        : (index < at.left ? bytes[0] : 0) | (BITS == 4 && index + 2 < at.left ? bytes[1] << 8 : 0);
+    IN_QUAD out[j + k] = unpack<BITS, sign>(four, k);
   }
 }
 
-template <int PER_LANE, int sign>
-FUNCTION void store_nibbles(GLOBAL unsigned char* base, Place at, const LOCAL int* in) {
+template <int PER_LANE, int BITS, int sign>
+FUNCTION void store_packed(GLOBAL unsigned char* base, Place at, const LOCAL int* in) {
   EACH_QUAD {
     const int index = AWAY(j);
-    GLOBAL unsigned char* bytes = base + (at.first >> 1) + index / 2;
+    GLOBAL unsigned char* bytes = base + at.first / (8 / BITS) + index / (8 / BITS);
     int four = 0;
-    IN_QUAD four |= (in[j + k] & 15) << (4 * k);
-    if (at.wide) {
+    IN_QUAD four |= (in[j + k] & ((1 << BITS) - 1)) << (BITS * k);
+    if (BITS == 4 && at.wide) {
       *(GLOBAL unsigned short*)bytes = (unsigned short)four;
     } else {
-      if (index < at.left) bytes[0] = (unsigned char)four;
-      if (index + 2 < at.left) bytes[1] = (unsigned char)(four >> 8);
+      if (at.wide || index < at.left) bytes[0] = (unsigned char)four;
+      if (BITS == 4 && index + 2 < at.left) bytes[1] = (unsigned char)(four >> 8);
     }
   }
 }

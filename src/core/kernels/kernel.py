@@ -60,8 +60,13 @@ class Buffer:
 
     @property
     def packed(self) -> bool:
-        """Two elements to a byte, the first in the low four bits."""
-        return ELEMENTS[self.element].bits == 4
+        """Whether several elements share a byte, with the first in its lowest bits."""
+        return self.per_byte > 1
+
+    @property
+    def per_byte(self) -> int:
+        """The elements in each entry of the array: 2 or 4 if they are packed, and otherwise 1."""
+        return ceil_div(8, ELEMENTS[self.element].bits)
 
     def axes(self, matrix_shape: MatrixShape) -> tuple[int, int]:
         """(terms, width): an array of shape (-1, terms, width), summed over terms, gives its entries."""
@@ -76,7 +81,7 @@ class Buffer:
         For a factored buffer those are whole matrices.
         """
         if not self.factored:
-            return ceil_div(size, block if self.per == "block" else 2 if self.packed else 1)
+            return ceil_div(size, block if self.per == "block" else self.per_byte)
         if matrix_shape is None:
             raise ValueError(f"a buffer with an entry per {self.per} needs a matrix_shape")
         _check_matrices(size, matrix_shape)

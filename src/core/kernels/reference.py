@@ -1,6 +1,7 @@
 """Evaluate a kernel with an array library's own operations: the reference for every fused form."""
 
 import functools
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,15 +26,21 @@ def widen(ops: Ops, stored: Array, buffer: Buffer) -> Array:
     wide = ops.astype(stored, ops.int32)
     if ELEMENTS[buffer.element].is_float:
         return float_from_bits(ops, wide, ELEMENTS[buffer.element])
-    if buffer.packed:
-        wide = ops.reshape(ops.stack([wide & 15, wide >> 4], axis=-1), (*wide.shape[:-1], -1))
-    return (wide ^ 8) - 8 if buffer.element == "int4" else wide
+    if not buffer.packed:
+        return wide
+    bits = ELEMENTS[buffer.element].bits
+    codes = [(wide >> shift) & ((1 << bits) - 1) for shift in range(0, 8, bits)]
+    wide = ops.reshape(ops.stack(codes, axis=-1), (*wide.shape[:-1], -1))
+    sign = 1 << (bits - 1)
+    return wide if buffer.element.startswith("uint") else (wide ^ sign) - sign
 
 
 def narrow(ops: Ops, wide: Array, buffer: Buffer, like: Array) -> Array:
     """The inverse of `widen`, to the dtype of `like`. The last axis must fill whole bytes."""
     if buffer.packed:
-        wide = (wide[..., 0::2] & 15) | ((wide[..., 1::2] & 15) << 4)
+        bits, count = ELEMENTS[buffer.element].bits, buffer.per_byte
+        codes = [(wide[..., at::count] & ((1 << bits) - 1)) << (at * bits) for at in range(count)]
+        wide = functools.reduce(operator.or_, codes)
     elif dtype_name(like) == "int16":
         wide = float_to_bits(ops, wide, ELEMENTS[buffer.element])
     return ops.astype(wide, like.dtype, copy=False)

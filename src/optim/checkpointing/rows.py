@@ -63,11 +63,14 @@ def export_dtype(buffer: Buffer) -> Any:
     return getattr(torch, buffer.element if "float" in buffer.element else buffer.held_as)
 
 
-def _repack(codes: torch.Tensor, count: int, rows: int) -> torch.Tensor:
-    """Take `count` nibbles from each row of `codes`, and pack them as `rows` rows."""
-    nibbles = torch.stack([codes & 15, codes >> 4], dim=2).flatten(1)[:, :count].reshape(rows, -1)
-    nibbles = pad(nibbles, (0, nibbles.shape[1] % 2))
-    return nibbles[:, 0::2] | (nibbles[:, 1::2] << 4)
+def _repack(packed: torch.Tensor, buffer: Buffer, count: int, rows: int) -> torch.Tensor:
+    """Take `count` codes from each row of `packed`, and pack them as `rows` rows."""
+    bits = 8 // buffer.per_byte
+    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=packed.device)
+    codes = ((packed[..., None] >> shifts) & ((1 << bits) - 1)).flatten(1)[:, :count]
+    codes = codes.reshape(rows, -1)
+    codes = pad(codes, (0, -codes.shape[1] % buffer.per_byte)).view(rows, -1, buffer.per_byte)
+    return (codes << shifts).sum(dim=2, dtype=torch.uint8)
 
 
 def to_rows(grid: Grid, flat: Arrays) -> dict[str, torch.Tensor]:
@@ -82,8 +85,8 @@ def to_rows(grid: Grid, flat: Arrays) -> dict[str, torch.Tensor]:
             touched = starts // block + torch.arange(grid.blocks, device=array.device)
             scales = array[touched.clamp(max=len(array) - 1)]
             arrays[name] = torch.cat([(starts % block).to(array.dtype), scales], dim=1)
-        elif buffer.packed and grid.width % 2:
-            arrays[name] = _repack(array[None], grid.rows * grid.width, grid.rows)
+        elif grid.width % buffer.per_byte:
+            arrays[name] = _repack(array[None], buffer, grid.rows * grid.width, grid.rows)
         else:
             arrays[name] = array.view(grid.rows, -1)
         arrays[name] = arrays[name].view(export_dtype(buffer))
@@ -109,8 +112,8 @@ def from_rows(name: str, device: Device, grid: Grid, arrays: Arrays) -> dict[str
     }
     flat = {part: array.reshape(-1) for part, array in arrays.items()}
     for part, buffer in encoding.buffers.items():
-        if buffer.packed and grid.width % 2 and size:
-            flat[part] = _repack(arrays[part], grid.width, 1)[0]
+        if grid.width % buffer.per_byte and size:
+            flat[part] = _repack(arrays[part], buffer, grid.width, 1)[0]
     if not (scales and grid.phased):
         return flat
     phases = next(iter(scales.values()))[:, 0].long()
