@@ -1,0 +1,199 @@
+"""What a streamed model's modules call: it puts copies in the parameters' place while they run.
+
+A copy goes into the module's `__dict__`, where `module.weight` finds it first. So `parameters()`
+and `state_dict()` give the host's tensors at all times.
+"""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Collection
+
+import torch
+from torch import nn
+
+from ...core.runtime.placement import Offload
+from . import host, modules
+from .blocks import Block, has_parameters
+from .cache import Cache, in_backward
+from .plan import Plan
+from .saved import SavedTensors, WatchCasts, are_hooks_in_use
+
+Convert = Callable[[torch.Tensor], torch.Tensor]
+
+
+class _ThreadState(threading.local):
+    #: Whether this thread is inside the model, and whether inside its `generate`.
+    is_running = is_generating = False
+    #: The hooks that the outermost call has set, if any.
+    saved: SavedTensors | None = None
+
+
+class Runner:
+    """Streams one model. Its modules keep this alive, and it refers to them weakly."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        device: torch.device,
+        layers: Collection[nn.Module] | None,
+        budget: float,
+        offload: Offload | None,
+    ) -> None:
+        self.device, self.offload, self._budget = device, offload, budget
+        self._model = weakref.ref(model)
+        self._layers = None if layers is None else weakref.WeakSet(layers)
+        self.modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._thread = _ThreadState()
+        #: Forward passes take turns, as they share the modules' `__dict__`.
+        self._forward_lock = threading.RLock()
+        self._passes = 0
+        self._plan(model)
+
+    def _plan(self, model: nn.Module) -> None:
+        self.cache = Cache(Plan(model, self._layers, self._budget), self.device)
+        self._blocks = {it.module: it for it in self.cache.plan.blocks}
+        self._structure = _structure_of(model)
+
+    def adopt(self, model: nn.Module) -> None:
+        """Give the model's modules their subclasses."""
+        for module in filter(has_parameters, model.modules()):
+            modules.adopt(module, self, id(module) in self._blocks, module is model)
+            self.modules.add(module)
+
+    def _follow_changes(self) -> None:
+        """Plan again if the model has gained modules or parameters, as it does from PEFT."""
+        if (model := self._model()) is not None and _structure_of(model) != self._structure:
+            self.cache.clear()
+            self._plan(model)
+            self.adopt(model)
+
+    def _is_streamed(self, param: torch.Tensor) -> bool:
+        return id(param) in self.cache.homes and param.is_cpu
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def read(self, param: torch.Tensor) -> torch.Tensor:
+        """What `module.weight` gives: a copy while the model computes, and else the parameter."""
+        is_computing = self._thread.is_running or in_backward()
+        return self.cache.attached(param) if is_computing and self._is_streamed(param) else param
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def enter_generate(self, _: nn.Module) -> contextlib.ExitStack:
+        """Begin many passes with the same weights, so resident ones are checked only once."""
+        with contextlib.ExitStack() as scope:
+            if not (self._thread.is_running or self._thread.is_generating):
+                scope.enter_context(self._forward_lock)
+                self._follow_changes()
+                self.cache.end_pass(recheck=True)
+                scope.callback(setattr, self._thread, "is_generating", False)
+                self._thread.is_generating = True
+            return scope.pop_all()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def enter_forward(self, _: nn.Module | None = None) -> contextlib.ExitStack:
+        """Begin a scope in which reading a module's parameter gives its copy."""
+        with contextlib.ExitStack() as scope:
+            if self._thread.is_running:
+                return scope
+            if is_new_pass := not in_backward():
+                scope.enter_context(self._forward_lock)
+                self._begin_pass()
+            # When the graph is freed, or at once if there is none, the pass is over.
+            saved = SavedTensors(self.cache)
+            if is_new_pass:
+                weakref.finalize(saved, _end_pass, weakref.ref(self), self._passes).atexit = False
+            scope.callback(vars(self._thread).update, is_running=False, saved=None)
+            scope.callback(self.cache.end_forward)
+            self._thread.is_running, self._thread.saved = True, saved
+            if torch.is_grad_enabled() and not are_hooks_in_use():
+                scope.enter_context(saved.hooks())
+            return scope.pop_all()
+
+    def _begin_pass(self) -> None:
+        self._passes += 1
+        if not self._thread.is_generating:
+            self._follow_changes()
+        self.cache.end_pass(recheck=not self._thread.is_generating)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def enter_call(self, module: nn.Module) -> contextlib.ExitStack:
+        """Begin a module's call."""
+        with self.enter_forward() as scope:
+            own = dict(module.named_parameters(recurse=False, remove_duplicate=False))
+            is_leaf = not any(map(has_parameters, module.children()))
+            if block := self._blocks.get(id(module)):
+                self._open(block, module, scope)
+            elif is_leaf:  # It is not compiled, so `read` can attach a weight just before its use.
+                _take_out(module, own)
+            if is_leaf and self._thread.saved and self._may_be_cast(own.values()):
+                scope.enter_context(WatchCasts(self._thread.saved))
+            return scope.pop_all()
+
+    def _may_be_cast(self, params: Collection[nn.Parameter]) -> bool:
+        kind = self.device.type
+        if not (params and torch.is_grad_enabled() and torch.is_autocast_enabled(kind)):
+            return False
+        return any(it.dtype != torch.get_autocast_dtype(kind) for it in params)
+
+    def _open(self, block: Block, module: nn.Module, scope: contextlib.ExitStack) -> None:
+        """Put all of a block's copies in place, as compiled code cannot ask for them."""
+        cache = self.cache
+        cache.open.append(block)
+        scope.callback(cache.open.remove, block)
+        attached = {
+            id(it): cache.downloader.attach(it, cache.copy_of(it, block))
+            for it in filter(self._is_streamed, block.params)
+        }
+        for owner in module.modules():
+            own = owner.named_parameters(recurse=False, remove_duplicate=False)
+            copies = {name: attached[id(it)] for name, it in own if id(it) in attached}
+            scope.callback(_take_out, owner, list(copies))
+            vars(owner).update(copies)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def leave(self, scope: contextlib.ExitStack, has_failed: bool) -> None:
+        """End a scope."""
+        was_running = self._thread.is_running
+        scope.close()
+        if was_running and not self._thread.is_running and not has_failed:
+            self.cache.refuse_writes()
+
+    def keeping_parameters_home(self, module: nn.Module, convert: Convert) -> Convert:
+        """`convert`, a function of `Module.to`, changed so that it moves only buffers."""
+        buffers = set(map(id, module.buffers()))
+
+        def convert_at_home(tensor: torch.Tensor) -> torch.Tensor:
+            if id(tensor) in buffers:
+                return convert(tensor)
+            # Its strides are neither of torch's two memory formats, so asking for either shows.
+            sample = torch.empty((2,) * tensor.ndim, dtype=tensor.dtype, device="cpu")
+            sample = sample.permute(*reversed(range(tensor.ndim))) if tensor.ndim else sample
+            if (wanted := convert(sample)).is_cpu or wanted.is_meta:
+                result = convert(tensor)
+            elif wanted.stride() == sample.stride():
+                result = tensor.to(wanted.dtype)
+            else:
+                layout = torch.channels_last if tensor.ndim == 4 else torch.channels_last_3d
+                layout = torch.contiguous_format if wanted.is_contiguous() else layout
+                result = tensor.to(wanted.dtype, memory_format=layout)
+            if self.offload and result is not tensor and result.is_cpu:
+                return host.scratch_like([result], self.offload.directory)[0].copy_(result)
+            return result
+
+        return convert_at_home
+
+
+def _take_out(module: nn.Module, names: Collection[str]) -> None:
+    for name in names:
+        vars(module).pop(name, None)
+
+
+def _structure_of(model: nn.Module) -> list[object]:
+    """All that a plan and its copies depend on, beside the parameters' values."""
+    params = [(id(it), it.shape, it.stride(), it.dtype) for it in model.parameters()]
+    return [params, list(map(id, model.modules()))]
+
+
+def _end_pass(reference: "weakref.ref[Runner]", number: int) -> None:
+    if (runner := reference()) and (runner._passes == number or in_backward()):
+        runner.cache.end_pass(recheck=False)
