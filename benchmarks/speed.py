@@ -58,6 +58,16 @@ def variants():
     )
 
 
+def ema():
+    """The average adds 4.03 bytes to those that a step moves: 10.1 for bfloat16 weights, or 16.1."""
+    for dtype in torch.bfloat16, torch.float32:
+        params = model(workloads.gpt2(), dtype)
+        yield (
+            f"int8 with ema ÷ without, {dtype} weights",
+            ratio(slim.AdamW8bit(params, ema=0.999).step, slim.AdamW8bit(params).step),
+        )
+
+
 def scaling():
     for name, few, many in (
         ("per parameter, 10× the parameters", [(1024, 1024)] * 12, [(10240, 1024)] * 12),
@@ -168,6 +178,7 @@ GROUPS = {
         memory,
         first_step,
         variants,
+        ema,
         scaling,
         in_a_training_loop,
         family,
