@@ -1,0 +1,322 @@
+"""Prints a kernel as a Triton module, with a function for each pass over a table of tensors.
+
+`prepare` computes each tensor's scalars. A `sum_N` for each summed buffer N, and then `run_blocks`,
+go over the elements. Each of their programs is one warp, so reductions need no shared memory.
+"""
+
+import functools
+import string
+import textwrap
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from ... import Kernel
+from ...codegen import Level, Node, Program, ScalarProgram, TracedKernel, needed_for, trace_kernel
+from .expressions import (
+    ON_SCALARS,
+    expression,
+    narrowed,
+    packed,
+    stored_type,
+    unpacked,
+    variable,
+    widened,
+)
+from .layout import CHUNK, TERMS, Cell, Work
+
+_HEADER = """\
+# The Triton source of a slimstep kernel.
+# It is for $name.
+import triton
+import triton.language as tl
+
+from $library import expm1, hypot, locate, log1p, nearest, power, tanh
+
+$constants
+"""
+
+_PREPARE = """
+@triton.jit(do_not_specialize=["tensors", "advances"])
+def prepare(table, numbers, scalars, tensors, advances, WIDEST: tl.constexpr, LANES: tl.constexpr):
+    # The host has computed all that it could, in float64, and left NaN for the rest.
+    tensor = tl.program_id(0) * LANES + tl.arange(0, LANES)
+    exists = tensor < tensors
+    cells = table + tl.where(exists, tensor, 0) * CELLS
+    numbers += tl.load(cells + NUMBERS) * $number_count
+    counter = tl.load(cells + COUNTER)
+    is_counted = exists & (counter != 0)
+    counter = counter.to(tl.pointer_type(WIDEST))
+    step = tl.load(counter, mask=is_counted, other=0) + 1
+    $values
+    is_live = (live != 0) & (tl.load(cells + SIZE) != 0)
+    tl.store(counter, step, mask=is_counted & is_live & (advances != 0))
+    scalars += tensor * SCALARS
+    tl.store(scalars, is_live.to(WIDEST), mask=exists)
+    $stores
+"""
+
+#: How every pass over the elements starts.
+_SETUP = """\
+tensor, number = locate(work + END, tensors)
+cells = table + tensor * CELLS
+work += tensor * WORK
+scalars += tensor * SCALARS
+partials += tl.load(work + OFFSET)
+size = tl.where(tl.load(scalars) != 0, tl.load(cells + SIZE), 0)
+key = tl.load(cells + KEY)"""
+
+_BLOCKS = """
+@triton.jit(do_not_specialize=["tensors"])
+def run_blocks(table, work, scalars, partials, tensors, ROWS: tl.constexpr):
+    $setup
+    $sums
+    row = tl.arange(0, ROWS)[:, None]
+    place = tl.arange(0, BLOCK)[None, :]
+    first = number * (CHUNK // BLOCK)
+    stop = tl.minimum(size, (number + 1) * CHUNK)
+    # The fast loop takes whole, aligned blocks of finite values. It stores nothing of any others.
+    last = tl.where(($misalignment) == 0, stop // (ROWS * BLOCK) * ROWS, 0)
+    while first < last:
+        block = first + row
+        index = block * BLOCK + place
+        $checks
+        if $as_assumed:
+            $fast
+            first += ROWS
+        else:
+            last = first
+    while first * BLOCK < stop:
+        block = first + row
+        index = block * BLOCK + place
+        valid = index < size
+        has_block = block * BLOCK < size
+        $general
+        first += ROWS
+    $totals
+"""
+
+_SUM = """
+@triton.jit(do_not_specialize=["tensors"])
+def sum_$number(table, work, scalars, partials, tensors, ITEMS: tl.constexpr, STEP: tl.constexpr):
+    # The tensor has the shape (-1, terms, width). An item is one part of the terms of one entry.
+    $setup
+    terms = $terms
+    width = $width
+    entries = tl.load(work + ENTRIES)
+    item = number * ITEMS + tl.expand_dims(tl.arange(0, ITEMS), $axis)
+    exists = item < entries * tl.load(work + PARTS)
+    entry = item % entries
+    origin = entry // width * terms * width + entry % width
+    first_term = item // entries * TERMS + tl.expand_dims(tl.arange(0, STEP), 1 - $axis)
+    sums = tl.full(first_term.shape, 0, partials.dtype.element_ty)
+    done = 0
+    while done < tl.minimum(tl.minimum(terms, TERMS), size):
+        valid = exists & (first_term + done < terms)
+        index = origin + (first_term + done) * width
+        block = index // BLOCK
+        place = (index % BLOCK).to(tl.int32)
+        has_block = valid
+        $body
+        sums += tl.where(valid, $value, 0)
+        done += STEP
+    tl.store(partials + item, tl.sum(sums, $axis, keep_dims=True), mask=exists)
+"""
+
+#: For each kind of factored buffer: its `Buffer.axes`, and the entry that an element belongs to.
+_FACTORED = {
+    "row": ("columns", "1", "index // columns"),
+    "column": ("rows", "columns", "index // (rows * columns) * columns + index % columns"),
+    "matrix": ("rows * columns", "1", "index // (rows * columns)"),
+}
+#: The neighbouring elements that a thread takes at once in the fast loop. It is the same for every
+#: buffer, or Triton would move values between threads.
+_VECTOR = 4
+
+
+class TritonSource(NamedTuple):
+    text: str
+    scalars: ScalarProgram
+    #: Whether it has a `run_blocks`. A kernel that only sums factored buffers does not.
+    has_blocks: bool
+
+
+def _fill(template: str, **values: object) -> str:
+    """Fill in a template. A list of lines takes the indentation of its placeholder."""
+    lines = []
+    for line in template.splitlines():
+        value = values.get(line.strip().removeprefix("$"))
+        if isinstance(value, list) and line.lstrip().startswith("$"):
+            lines += textwrap.indent("\n".join(value), line[: line.index("$")]).splitlines()
+        else:
+            lines.append(string.Template(line).substitute(values))
+    return "\n".join(lines) + "\n"
+
+
+def _prepare(kernel: Kernel, program: ScalarProgram) -> str:
+    names = ["live", *(f"s{number}" for number in range(program.length))]
+    lines = [f"{name} = tl.load(numbers + {column})" for column, name in enumerate(names)]
+    addresses = Cell.BUFFERS + len(kernel.buffers)
+    for column, (name, meaning) in enumerate(zip(names, ["live", *program.inputs]), addresses):
+        lines += [
+            f"address = tl.load(cells + {column})  # {meaning!a}",
+            f"{name} = tl.load(address.to(tl.pointer_type(WIDEST)), address != 0, {name})",
+        ]
+        lines += [f"{name} = tl.where(is_counted, step, {name})"] * (meaning == "step")
+    for name, (op, args) in zip(names[::-1][: len(program.instructions)][::-1], program.instructions):
+        value = ON_SCALARS[op].format(*(f"s{number}" for number in args))
+        lines.append(f"{name} = tl.where({name} == {name}, {name}, {value})")
+    outputs = enumerate(program.outputs, 1)
+    stores = [f"tl.store(scalars + {column}, s{it}, mask=exists)" for column, it in outputs]
+    return _fill(_PREPARE, number_count=len(names), values=lines, stores=stores)
+
+
+class _Printer:
+    """Prints the statements of one program, for whole aligned tiles or else with masks."""
+
+    def __init__(self, kernel: Kernel, program: Program, is_fast: bool = False) -> None:
+        self._kernel, self._program, self._is_fast = kernel, program, is_fast
+        self._numbers = {name: number for number, name in enumerate(kernel.buffers)}
+        self._exact = program.scalar_state_operations()
+
+    def definitions(self, nodes: Iterable[Node]) -> list[str]:
+        return [f"{variable(it)} = {self._value(it)}" for it in nodes if it.level > Level.UNIFORM]
+
+    def _value(self, node: Node) -> str:
+        if node.op != "load":
+            return expression(node, node in self._exact)
+        buffer = self._kernel.buffers[node.detail]
+        address, mask = self._address(node.detail)
+        entries = f"tl.load({address}{mask}{', 0' * bool(mask)})"
+        if not buffer.packed:
+            return widened(buffer, entries)
+        if not self._is_fast:
+            return unpacked(buffer, entries, f"(place % {8 // buffer.bits})")
+        codes = unpacked(buffer, f"{entries}[:, :, None]", f"tl.arange(0, {_VECTOR})")
+        return f"tl.reshape({codes}, (ROWS, BLOCK))"
+
+    def _address(self, name: str) -> tuple[str, str]:
+        """The pointers to the tile's entries of a buffer, and any argument that masks them."""
+        buffer, pointer = self._kernel.buffers[name], f"b{self._numbers[name]}"
+        mask = "" if self._is_fast else ", has_block" if buffer.per == "block" else ", valid"
+        if buffer.per != "element":
+            return f"{pointer} + ({_FACTORED[buffer.per][2] if buffer.factored else 'block'})", mask
+        if not self._is_fast:
+            return f"{pointer} + index{f' // {8 // buffer.bits}' * buffer.packed}", mask
+        if not buffer.packed:
+            return f"a{self._numbers[name]} + index", mask
+        words = f"block * (BLOCK // {_VECTOR}) + tl.arange(0, BLOCK // {_VECTOR})[None, :]"
+        return f"a{self._numbers[name]} + ({words})", mask
+
+    def _store(self, name: str) -> str:
+        buffer, value = self._kernel.buffers[name], variable(self._program.stores[name])
+        address, mask = self._address(name)
+        if not buffer.packed:
+            return f"tl.store({address}, {narrowed(buffer, value)}{mask})"
+        if self._is_fast:
+            return f"tl.store({address}, {packed(buffer, value, _VECTOR)})"
+        count = 8 // buffer.bits
+        starts = f"(block * BLOCK + tl.arange(0, BLOCK // {count})[None, :] * {count})"
+        address = f"b{self._numbers[name]} + {starts} // {count}"
+        return f"tl.store({address}, {packed(buffer, value, count)}, {starts} < size)"
+
+    def effects(self) -> list[str]:
+        """The stores, and the additions to the totals."""
+        names = [name for name in self._kernel.written if name not in self._kernel.summed]
+        # Every thread must have read a block's entry, or a byte of codes, before one writes it.
+        buffers = [self._kernel.buffers[name] for name in names]
+        lines = ["tl.debug_barrier()"] * any(it.per == "block" or it.packed for it in buffers)
+        lines += map(self._store, names)
+        for number, node in enumerate(self._program.totals):
+            if node.op != "constant" or node.detail:
+                term = variable(node) if self._is_fast else f"tl.where(has_block, {variable(node)}, 0)"
+                lines.append(f"total{number} += {term}")
+        return lines
+
+
+def _setup(kernel: Kernel, nodes: Sequence[Node]) -> list[str]:
+    """The statements that find the tensor's buffers, and compute what is the same throughout it."""
+    lines = _SETUP.splitlines()
+    if kernel.factored:
+        lines += ["rows = tl.load(cells + MATRIX_ROWS)", "columns = tl.load(cells + MATRIX_COLUMNS)"]
+    for number, (name, buffer) in enumerate(kernel.buffers.items()):
+        lines += [
+            f"address{number} = tl.load(cells + {Cell.BUFFERS + number})  # {name!a}",
+            f"b{number} = address{number}.to(tl.pointer_type({stored_type(buffer)}))",
+        ]
+    uniform = (it for it in nodes if it.level == Level.UNIFORM)
+    exact = {"div", "sqrt"}
+    return lines + [
+        f"{variable(it)} = {expression(it, it.op in exact and it.dtype == 'float32')}"
+        for it in uniform
+    ]
+
+
+def _blocks(kernel: Kernel, traced: TracedKernel) -> str:
+    def needed(program: Program) -> list[Node]:
+        stores = [it for name, it in program.stores.items() if name not in kernel.summed]
+        return needed_for([*stores, *program.totals])
+
+    general, fast = _Printer(kernel, traced.general), _Printer(kernel, traced.finite, is_fast=True)
+    checked = needed_for(traced.finite.assumed)
+    setup = _setup(kernel, needed_for([*needed(traced.general), *needed(traced.finite), *checked]))
+    remainders = []
+    for number, buffer in enumerate(kernel.buffers.values()):
+        if buffer.per == "element":
+            alignment = min(16, _VECTOR * buffer.bits // 8)
+            entry = f"tl.uint{8 * alignment}" if buffer.packed else stored_type(buffer)
+            pointer = f"address{number}.to(tl.pointer_type({entry}))"
+            setup.append(f"a{number} = tl.multiple_of({pointer}, {alignment})")
+            remainders.append(f"address{number} & {alignment - 1}")
+    tests = [f"(tl.abs({variable(it)}) < float('inf'))" for it in traced.finite.assumed]
+    all_pass = f"tl.min(tl.broadcast_to({' & '.join(tests)}, index.shape).to(tl.int32)) != 0"
+    rest = sorted(set(needed(traced.finite)) - set(checked), key=lambda it: it.number)
+    totals = range(len(kernel.totals))
+    return _fill(
+        _BLOCKS,
+        setup=setup,
+        sums=[f"total{n} = tl.full((ROWS, BLOCK), 0, partials.dtype.element_ty)" for n in totals],
+        misalignment=" | ".join(remainders) or "size & 0",
+        checks=fast.definitions(checked),
+        as_assumed=all_pass if tests else "True",
+        fast=fast.definitions(rest) + fast.effects(),
+        general=general.definitions(needed(traced.general)) + general.effects(),
+        totals=[f"tl.store(partials + number * {len(totals)} + {n}, tl.sum(total{n}))" for n in totals],
+    )
+
+
+def _sum(kernel: Kernel, program: Program, name: str) -> str:
+    nodes, per = needed_for([program.stores[name]]), kernel.buffers[name].per
+    return _fill(
+        _SUM,
+        number=list(kernel.buffers).index(name),
+        setup=_setup(kernel, nodes),
+        terms=_FACTORED[per][0],
+        width=_FACTORED[per][1],
+        axis=0 if per == "column" else 1,  # Neighbours in memory lie along the tile's last axis.
+        body=_Printer(kernel, program).definitions(nodes),
+        value=variable(program.stores[name]),
+    )
+
+
+@functools.cache
+def triton_source(kernel: Kernel) -> TritonSource | None:
+    """Return the module's text, or None if a factored sum depends on a reduction over blocks."""
+    traced = trace_kernel(kernel)
+    summed = needed_for(traced.general.stores[name] for name in kernel.summed)
+    if any(it.op in ("block_max", "block_min", "block_sum") for it in summed):
+        return None
+    constants = {it.name: it.value for it in (*Cell, *Work)}
+    constants |= {"BLOCK": kernel.block, "CHUNK": CHUNK, "TERMS": TERMS, "WORK": len(Work)}
+    constants["CELLS"] = Cell.BUFFERS + len(kernel.buffers) + 1 + len(traced.scalars.inputs)
+    constants["SCALARS"] = 1 + len(traced.scalars.outputs)
+    header = _fill(
+        _HEADER,
+        name=ascii(kernel.name),
+        library=f"{__package__}.library",
+        constants=[f"{name} = tl.constexpr({value})" for name, value in constants.items()],
+    )
+    has_blocks = bool(kernel.totals) or kernel.written != kernel.summed
+    passes = [_sum(kernel, traced.general, name) for name in kernel.summed]
+    passes += [_blocks(kernel, traced)] if has_blocks else []
+    text = "\n".join([header, _prepare(kernel, traced.scalars), *passes])
+    return TritonSource(text, traced.scalars, has_blocks)
