@@ -6,7 +6,7 @@ from ..core.arrays import Array
 from ..core.errors import Unavailable
 from ..core.kernels.kernel import Batch, Buffer, Kernel, Launcher, Totals
 from ..core.runtime.backend import Backend, DeviceId, Layout, Memory
-from ..core.runtime.executor import Executor, Operands, TableLauncher, TensorTable
+from ..core.runtime.executor import Executor, Operands, TableLauncher, TensorTable, scalar_rows
 from .cpu.threads import default_threads
 from .hookspec import hookimpl
 
@@ -17,6 +17,7 @@ __all__ = [
     "DeviceId",
     "Executor",
     "Kernel",
+    "Launcher",
     "Layout",
     "Memory",
     "Operands",
@@ -27,6 +28,7 @@ __all__ = [
     "cpu_launcher",
     "first_available",
     "hookimpl",
+    "scalar_rows",
 ]
 
 
@@ -66,7 +68,7 @@ def first_available(
             except Unavailable as reason:
                 reasons.append(str(reason))
         if reasons:
-            raise Unavailable("; ".join(reasons))
+            raise Unavailable("; ".join(dict.fromkeys(reasons)))
         return None
 
     return compile

@@ -1,4 +1,4 @@
-"""The torch backend, with fused kernels for the CPU, CUDA and Apple's MPS."""
+"""The torch backend, with fused kernels for the CPU, CUDA, ROCm, XPU and Apple's MPS."""
 
 import functools
 import operator
@@ -159,17 +159,19 @@ def _compile_for_metal(kernel: Kernel, device: DeviceId) -> Launcher | None:
     return torch_device.launcher(kernel)
 
 
-def _no_generator(kernel: Kernel, device: DeviceId) -> Launcher:
-    raise Unavailable(f"there are no fused kernels for {_platform(device)}")
+def compile_with_triton(kernel: Kernel, device: DeviceId) -> Launcher | None:
+    from .gpu.triton import triton_launcher
+
+    return triton_launcher(kernel, device, _has_float64(device))
 
 
 #: The code generators to try on each platform, in order. Any other takes the portable path.
 _GENERATORS = {
     "cpu": [_compile_for_cpu],
-    "cuda": [_compile_for_cuda],
+    "cuda": [_compile_for_cuda, compile_with_triton],
     "mps": [_compile_for_metal],
-    "ROCm": [_no_generator],
-    "xpu": [_no_generator],
+    "ROCm": [compile_with_triton],
+    "xpu": [compile_with_triton],
 }
 
 

@@ -1,5 +1,6 @@
 """Arithmetic on hyperparameters. It stays out of kernels, and is redone in float64 at each call."""
 
+import math
 import numbers
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -96,14 +97,30 @@ class ScalarProgram:
         computed = [it for it in symbols if it.op != "input"]
         #: The names of the scalars that it reads.
         self.inputs: list[str] = [it.args[0] for it in inputs]
+        #: The numbers in its expressions.
         self.constants = [it for it in visited.values() if not isinstance(it, ScalarExpr)]
         numbers = {key_of(it): n for n, it in enumerate([*inputs, *self.constants, *computed])}
+        #: Each is the name of an operator or a function, and the numbers of its operands.
         self.instructions = [(it.op, [numbers[key_of(x)] for x in it.args]) for it in computed]
+        #: The number of each expression's value.
         self.outputs = [numbers[key_of(it)] for it in expressions]
         namespace: dict[str, Any] = {**_FUNCTIONS, "constants": self.constants}
         exec(self._python(), namespace)
         #: Gives the results for a mapping of numbers.
         self.evaluate: Callable[[Mapping[str, float]], Sequence[float]] = namespace["program"]
+
+    @property
+    def length(self) -> int:
+        """How many values it has."""
+        return len(self.inputs) + len(self.constants) + len(self.instructions)
+
+    def fold(self, inputs: Sequence[float]) -> list[float]:
+        """Return every value. An input that only a device knows is NaN, as is all that needs it."""
+        values = [*inputs, *self.constants]
+        for op, numbers_of_args in self.instructions:
+            args = [values[number] for number in numbers_of_args]
+            values.append(math.nan if any(map(math.isnan, args)) else _FUNCTIONS[op](*args))
+        return values
 
     def _python(self) -> str:
         """The program as a function, which runs several times faster than a loop over it."""

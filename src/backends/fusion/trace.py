@@ -181,8 +181,11 @@ def needed_for(roots: Iterable[Node], given: Callable[[Node], bool] | None = Non
 class Program:
     """What a kernel does to one block."""
 
+    #: Every operation, with operands before their uses.
     nodes: list[Node]
+    #: The new value of each written buffer, by name.
     stores: dict[str, Node]
+    #: Each element's term of each total.
     totals: list[Node]
     form: Variant
     #: What it takes for granted: values that are finite, buffers that hold no code 0, and block
@@ -190,6 +193,19 @@ class Program:
     assumed: list[Node]
     nonzero: list[str]
     positive: list[Node]
+
+    def scalar_state_operations(self) -> set[Node]:
+        """The float32 divisions and roots that update scalar states, which must be rounded correctly.
+
+        Such a state may be a count or a product over all steps, so an approximation's bias adds up.
+        """
+        return {
+            node
+            for stored in self.stores.values()
+            if all(it.level != Level.LANE for it in needed_for([stored]))
+            for node in needed_for([stored])
+            if node.op in ("div", "sqrt") and node.dtype == "float32"
+        }
 
     def stages(self, split: bool = False) -> dict[Node, int]:
         """For each node, how many passes over the block finish before it is computed.

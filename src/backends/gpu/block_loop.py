@@ -17,27 +17,13 @@ def pointer_types(kernel: Kernel) -> dict[str, str]:
     }
 
 
-def _scalar_state_operations(program: Program) -> set[Node]:
-    """The float32 divisions and roots that update scalar states, which must be rounded correctly.
-
-    A scalar state may be a count or a product over all steps, so an approximation's bias adds up.
-    """
-    return {
-        node
-        for stored in program.stores.values()
-        if all(it.level != Level.LANE for it in needed_for([stored]))
-        for node in needed_for([stored])
-        if node.op in ("div", "sqrt") and node.dtype == "float32"
-    }
-
-
 class _LoopBody:
     """The statements for one block. Each reduction over the block starts a new stage."""
 
     def __init__(self, kernel: Kernel, program: Program, assumptions: Assumptions) -> None:
         self._buffers, self._program = kernel.buffers, program
         self._fast_quotients = assumptions.fast_quotients
-        self._exact = _scalar_state_operations(program)
+        self._exact = program.scalar_state_operations()
         self._stages = stages = program.stages()
         #: The nodes whose values a lane keeps in an array, for a later stage.
         self._reduced = {

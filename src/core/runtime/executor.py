@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
-from ..arrays import Array, Scalar
+from ..arrays import Array, Scalar, dtype_name
 from ..kernels.kernel import Batch, Kernel, Launcher, MatrixShape, Totals
 from ..kernels.ops import SCALARS, Ops
 from .batches import batch_totals, run, tensor_totals
@@ -119,7 +119,7 @@ class Operands:
 def scalar_rows(
     table: TensorTable, operands: Operands, scalars: Sequence[Scalars]
 ) -> tuple[list[Scalars], Sequence[int]]:
-    """The distinct sets of scalars in a call, and which of them each active tensor takes."""
+    """Return the distinct sets of scalars in a call, and which of them each active tensor takes."""
     groups, steps = operands.select(table.groups), operands.steps
     if table.counters is not None:
         steps = [counter.array + 1 for counter in operands.select(table.counters)]
@@ -258,6 +258,9 @@ class Executor:
             return tensor_totals(totals) if totals else [[0.0] * shape[1]] * shape[0]
         if totals is None:
             return device.zeros(shape, device.widest_float)
+        has_a_row_each = totals.ends == range(1, shape[0] + 1)
+        if has_a_row_each and dtype_name(totals.partials) == device.widest_float:
+            return totals.partials
         bounds = itertools.pairwise([0, *totals.ends])
         with device.guard():
             return device.xp.stack([device.column_sums(totals.partials[a:b, :]) for a, b in bounds])

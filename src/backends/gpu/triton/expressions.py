@@ -5,8 +5,10 @@ No name from a rule is ever printed as code: buffers, scalars and values are num
 
 import struct
 
+import numpy as np
+
 from ... import Buffer
-from ...codegen import Node
+from ...codegen import Level, Node
 
 _NAN_WINS = "propagate_nan=tl.PropagateNan.ALL"
 _COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
@@ -26,7 +28,7 @@ _ON_FLOATS = _SHARED | {
     "convert": "{0}.to({dtype})",
     "bitcast": "{0}.to({dtype}, bitcast=True)",
 }
-#: `index` and `block` count from the start of the tensor, and `place` from that of the block.
+#: `index` and `block` count from the program's `start`, and `place` from the start of the block.
 _ON_INTEGERS = _SHARED | {
     **{op: f"tl.{op}({{0}}, {{1}}, sanitize_overflow=False)" for op in ("add", "sub", "mul")},
     **{
@@ -40,7 +42,7 @@ _ON_INTEGERS = _SHARED | {
     "signed": "{0} * tl.maximum(tl.minimum({1}, 1), -1)",
     "convert": "nearest({0}).to(tl.int32)",
     "bitcast": _ON_FLOATS["bitcast"],
-    "block_key": "(key + block).to(tl.int32)",
+    "block_key": "tl.add(key, block, sanitize_overflow=False).to(tl.int32)",
     "position": "{0} + place",
     "valid": "valid",
 }
@@ -76,13 +78,21 @@ def expression(node: Node, is_exact: bool = False) -> str:
     if node.op == "scalar":
         return f"tl.load(scalars + {1 + node.detail}).to({dtype})"
     if node.op == "constant" and node.is_float:  # Its bits are exact, and cover infinity and -0.
-        bits = struct.pack(">f" if node.dtype == "float32" else ">d", node.detail)
-        word = f"tl.full((), {int.from_bytes(bits):#x}, tl.uint{8 * len(bits)})"
+        raw = struct.pack(">f" if node.dtype == "float32" else ">d", node.detail)
+        word = f"tl.full((), {int.from_bytes(raw):#x}, tl.uint{8 * len(raw)})"
         return f"{word}.to({dtype}, bitcast=True)  # {node.detail:g}"
     if node.op == "constant":
         return f"tl.full((), {(int(node.detail) + 2**31) % 2**32 - 2**31}, {dtype})"
+    if node.op in _COMPARISONS and node.level == Level.UNIFORM:
+        # The interpreter broadcasts a scalar comparison in the dtype of its operands.
+        return f"({_SHARED[node.op].format(*map(variable, node.args))}).to(tl.int32) != 0"
     patterns = _CORRECTLY_ROUNDED if is_exact else _ON_FLOATS if node.is_float else _ON_INTEGERS
     return patterns[node.op].format(*map(variable, node.args), dtype=dtype)
+
+
+def bits(buffer: Buffer) -> int:
+    """The width of one element."""
+    return 8 * np.dtype(buffer.held_as).itemsize // (1 + buffer.packed)
 
 
 def stored_type(buffer: Buffer) -> str:
@@ -106,13 +116,13 @@ def narrowed(buffer: Buffer, value: str) -> str:
 
 def unpacked(buffer: Buffer, words: str, places: str) -> str:
     """The codes at these places in words that hold several, the first in the lowest bits."""
-    bits, sign = buffer.bits, 1 << (buffer.bits - 1)
-    codes = f"(({words}.to(tl.int32) >> ({places} * {bits})) & {2 * sign - 1})"
+    width, sign = bits(buffer), 1 << (bits(buffer) - 1)
+    codes = f"(({words}.to(tl.int32) >> ({places} * {width})) & {2 * sign - 1})"
     return f"(({codes} ^ {sign}) - {sign})" if buffer.element.startswith("int") else codes
 
 
 def packed(buffer: Buffer, codes: str, count: int) -> str:
     """A tile of codes, with each `count` neighbours in one word."""
-    codes = f"tl.broadcast_to({codes}, index.shape) & {(1 << buffer.bits) - 1}"
+    codes = f"tl.broadcast_to({codes}, index.shape) & {(1 << bits(buffer)) - 1}"
     groups = f"tl.reshape({codes}, (ROWS, BLOCK // {count}, {count}))"
-    return f"tl.sum({groups} << (tl.arange(0, {count}) * {buffer.bits}), 2)"
+    return f"tl.sum({groups} << (tl.arange(0, {count}) * {bits(buffer)}), 2)"

@@ -138,7 +138,10 @@ class _Pass:
         self._adding = {"RESULT": getattr(tl, result), "ACROSS": across}
         self._adding |= {"WIDEST": getattr(tl, launcher.widest), "DOWN": tiles.parts // across}
         work = np.empty((len(sizes), len(Work)), np.int64)
-        work[:, Work.END], work[:, Work.ADD_END] = programs.cumsum(), (-(-entries // across)).cumsum()
+        work[:, Work.END], work[:, Work.ADD_END] = (
+            programs.cumsum(),
+            (-(-entries // across)).cumsum(),
+        )
         work[:, Work.PARTS], work[:, Work.ENTRIES] = parts, entries
         work[:, Work.OFFSET] = (parts * entries).cumsum() - parts * entries
         self._work, self._last = launcher.upload(work), work[-1].tolist()
@@ -222,7 +225,9 @@ class _BoundTable:
             scalars, order = scalar_rows(table, operands, scalars)
         else:
             order, own = operands.select(table.groups), {"step": 0}
-            for column, name in enumerate(operands.tensor_scalars[0] if operands.tensor_scalars else ()):
+            for column, name in enumerate(
+                operands.tensor_scalars[0] if operands.tensor_scalars else ()
+            ):
                 own[name] = _addresses_of_rows(converted(operands.tensor_scalars[1])[:, column])
         used, order = np.unique(order, return_inverse=True)
         numbers, addresses = [], []
@@ -243,4 +248,6 @@ class _BoundTable:
 
 def _addresses_of_rows(tensor: torch.Tensor) -> Any:
     stride = tensor.stride(0) * tensor.element_size()
-    return np.arange(len(tensor), dtype=np.uint64) * np.uint64(stride) + np.uint64(tensor.data_ptr())
+    return np.arange(len(tensor), dtype=np.uint64) * np.uint64(stride) + np.uint64(
+        tensor.data_ptr()
+    )

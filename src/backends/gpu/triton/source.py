@@ -10,10 +10,13 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from ... import Kernel
 from ...codegen import Level, Node, Program, ScalarProgram, TracedKernel, needed_for, trace_kernel
 from .expressions import (
     ON_SCALARS,
+    bits,
     expression,
     narrowed,
     packed,
@@ -62,8 +65,9 @@ cells = table + tensor * CELLS
 work += tensor * WORK
 scalars += tensor * SCALARS
 partials += tl.load(work + OFFSET)
-size = tl.where(tl.load(scalars) != 0, tl.load(cells + SIZE), 0)
-key = tl.load(cells + KEY)"""
+start = $start
+size = tl.where(tl.load(scalars) != 0, tl.load(cells + SIZE), 0) - start
+key = (tl.load(cells + KEY) + start // BLOCK).to(tl.int32)"""
 
 _BLOCKS = """
 @triton.jit(do_not_specialize=["tensors"])
@@ -72,20 +76,21 @@ def run_blocks(table, work, scalars, partials, tensors, ROWS: tl.constexpr):
     $sums
     row = tl.arange(0, ROWS)[:, None]
     place = tl.arange(0, BLOCK)[None, :]
-    first = number * (CHUNK // BLOCK)
-    stop = tl.minimum(size, (number + 1) * CHUNK)
+    size = tl.minimum(tl.maximum(size, 0), CHUNK).to(tl.int32)
+    first = 0
     # The fast loop takes whole, aligned blocks of finite values. It stores nothing of any others.
-    last = tl.where(($misalignment) == 0, stop // (ROWS * BLOCK) * ROWS, 0)
+    last = tl.where(($misalignment) == 0, size // (ROWS * BLOCK) * ROWS, 0)
     while first < last:
         block = first + row
         index = block * BLOCK + place
+        faults = tl.full((ROWS, BLOCK), 0, tl.float32)  # It gains 0 * x, which is NaN for a bad x.
         $checks
-        if $as_assumed:
+        if tl.max(faults.to(tl.uint32, bitcast=True)) == 0:
             $fast
             first += ROWS
         else:
             last = first
-    while first * BLOCK < stop:
+    while first * BLOCK < size:
         block = first + row
         index = block * BLOCK + place
         valid = index < size
@@ -124,9 +129,9 @@ def sum_$number(table, work, scalars, partials, tensors, ITEMS: tl.constexpr, ST
 
 #: For each kind of factored buffer: its `Buffer.axes`, and the entry that an element belongs to.
 _FACTORED = {
-    "row": ("columns", "1", "index // columns"),
-    "column": ("rows", "columns", "index // (rows * columns) * columns + index % columns"),
-    "matrix": ("rows * columns", "1", "index // (rows * columns)"),
+    "row": ("columns", "1", "{0} // columns"),
+    "column": ("rows", "columns", "{0} // (rows * columns) * columns + {0} % columns"),
+    "matrix": ("rows * columns", "1", "{0} // (rows * columns)"),
 }
 #: The neighbouring elements that a thread takes at once in the fast loop. It is the same for every
 #: buffer, or Triton would move values between threads.
@@ -162,7 +167,9 @@ def _prepare(kernel: Kernel, program: ScalarProgram) -> str:
             f"{name} = tl.load(address.to(tl.pointer_type(WIDEST)), address != 0, {name})",
         ]
         lines += [f"{name} = tl.where(is_counted, step, {name})"] * (meaning == "step")
-    for name, (op, args) in zip(names[::-1][: len(program.instructions)][::-1], program.instructions):
+    for name, (op, args) in zip(
+        names[::-1][: len(program.instructions)][::-1], program.instructions
+    ):
         value = ON_SCALARS[op].format(*(f"s{number}" for number in args))
         lines.append(f"{name} = tl.where({name} == {name}, {name}, {value})")
     outputs = enumerate(program.outputs, 1)
@@ -190,7 +197,7 @@ class _Printer:
         if not buffer.packed:
             return widened(buffer, entries)
         if not self._is_fast:
-            return unpacked(buffer, entries, f"(place % {8 // buffer.bits})")
+            return unpacked(buffer, entries, f"(place % {8 // bits(buffer)})")
         codes = unpacked(buffer, f"{entries}[:, :, None]", f"tl.arange(0, {_VECTOR})")
         return f"tl.reshape({codes}, (ROWS, BLOCK))"
 
@@ -198,10 +205,12 @@ class _Printer:
         """The pointers to the tile's entries of a buffer, and any argument that masks them."""
         buffer, pointer = self._kernel.buffers[name], f"b{self._numbers[name]}"
         mask = "" if self._is_fast else ", has_block" if buffer.per == "block" else ", valid"
-        if buffer.per != "element":
-            return f"{pointer} + ({_FACTORED[buffer.per][2] if buffer.factored else 'block'})", mask
+        if buffer.factored:
+            return f"{pointer} + ({_FACTORED[buffer.per][2].format('(start + index)')})", mask
+        if buffer.per == "block":
+            return f"{pointer} + block", mask
         if not self._is_fast:
-            return f"{pointer} + index{f' // {8 // buffer.bits}' * buffer.packed}", mask
+            return f"{pointer} + index{f' // {8 // bits(buffer)}' * buffer.packed}", mask
         if not buffer.packed:
             return f"a{self._numbers[name]} + index", mask
         words = f"block * (BLOCK // {_VECTOR}) + tl.arange(0, BLOCK // {_VECTOR})[None, :]"
@@ -214,7 +223,7 @@ class _Printer:
             return f"tl.store({address}, {narrowed(buffer, value)}{mask})"
         if self._is_fast:
             return f"tl.store({address}, {packed(buffer, value, _VECTOR)})"
-        count = 8 // buffer.bits
+        count = 8 // bits(buffer)
         starts = f"(block * BLOCK + tl.arange(0, BLOCK // {count})[None, :] * {count})"
         address = f"b{self._numbers[name]} + {starts} // {count}"
         return f"tl.store({address}, {packed(buffer, value, count)}, {starts} < size)"
@@ -228,19 +237,26 @@ class _Printer:
         lines += map(self._store, names)
         for number, node in enumerate(self._program.totals):
             if node.op != "constant" or node.detail:
-                term = variable(node) if self._is_fast else f"tl.where(has_block, {variable(node)}, 0)"
+                term = (
+                    variable(node) if self._is_fast else f"tl.where(has_block, {variable(node)}, 0)"
+                )
                 lines.append(f"total{number} += {term}")
         return lines
 
 
-def _setup(kernel: Kernel, nodes: Sequence[Node]) -> list[str]:
-    """The statements that find the tensor's buffers, and compute what is the same throughout it."""
-    lines = _SETUP.splitlines()
+def _setup(kernel: Kernel, nodes: Sequence[Node], start: str) -> list[str]:
+    """The statements that find a tensor's buffers from element `start` on, and its uniform values."""
+    lines = _fill(_SETUP, start=start).splitlines()
     if kernel.factored:
-        lines += ["rows = tl.load(cells + MATRIX_ROWS)", "columns = tl.load(cells + MATRIX_COLUMNS)"]
-    for number, (name, buffer) in enumerate(kernel.buffers.items()):
         lines += [
-            f"address{number} = tl.load(cells + {Cell.BUFFERS + number})  # {name!a}",
+            "rows = tl.load(cells + MATRIX_ROWS)",
+            "columns = tl.load(cells + MATRIX_COLUMNS)",
+        ]
+    for number, (name, buffer) in enumerate(kernel.buffers.items()):
+        offset = 0 if buffer.factored else buffer.length(kernel.block, kernel.block)
+        offset = f"start // BLOCK * {offset * np.dtype(buffer.held_as).itemsize}"
+        lines += [
+            f"address{number} = tl.load(cells + {Cell.BUFFERS + number}) + {offset}  # {name!a}",
             f"b{number} = address{number}.to(tl.pointer_type({stored_type(buffer)}))",
         ]
     uniform = (it for it in nodes if it.level == Level.UNIFORM)
@@ -258,17 +274,23 @@ def _blocks(kernel: Kernel, traced: TracedKernel) -> str:
 
     general, fast = _Printer(kernel, traced.general), _Printer(kernel, traced.finite, is_fast=True)
     checked = needed_for(traced.finite.assumed)
-    setup = _setup(kernel, needed_for([*needed(traced.general), *needed(traced.finite), *checked]))
+    setup = _setup(
+        kernel,
+        needed_for([*needed(traced.general), *needed(traced.finite), *checked]),
+        "number * CHUNK",
+    )
     remainders = []
     for number, buffer in enumerate(kernel.buffers.values()):
         if buffer.per == "element":
-            alignment = min(16, _VECTOR * buffer.bits // 8)
+            alignment = min(16, _VECTOR * bits(buffer) // 8)
             entry = f"tl.uint{8 * alignment}" if buffer.packed else stored_type(buffer)
             pointer = f"address{number}.to(tl.pointer_type({entry}))"
             setup.append(f"a{number} = tl.multiple_of({pointer}, {alignment})")
             remainders.append(f"address{number} & {alignment - 1}")
-    tests = [f"(tl.abs({variable(it)}) < float('inf'))" for it in traced.finite.assumed]
-    all_pass = f"tl.min(tl.broadcast_to({' & '.join(tests)}, index.shape).to(tl.int32)) != 0"
+    checks = fast.definitions(checked)
+    for it in traced.finite.assumed:
+        zero, faults = f"tl.full((), 0, tl.{it.dtype})", f"faults.to(tl.{it.dtype})"
+        checks.append(f"faults = tl.fma({variable(it)}, {zero}, {faults}).to(tl.float32)")
     rest = sorted(set(needed(traced.finite)) - set(checked), key=lambda it: it.number)
     totals = range(len(kernel.totals))
     return _fill(
@@ -276,11 +298,12 @@ def _blocks(kernel: Kernel, traced: TracedKernel) -> str:
         setup=setup,
         sums=[f"total{n} = tl.full((ROWS, BLOCK), 0, partials.dtype.element_ty)" for n in totals],
         misalignment=" | ".join(remainders) or "size & 0",
-        checks=fast.definitions(checked),
-        as_assumed=all_pass if tests else "True",
+        checks=checks,
         fast=fast.definitions(rest) + fast.effects(),
         general=general.definitions(needed(traced.general)) + general.effects(),
-        totals=[f"tl.store(partials + number * {len(totals)} + {n}, tl.sum(total{n}))" for n in totals],
+        totals=[
+            f"tl.store(partials + number * {len(totals)} + {n}, tl.sum(total{n}))" for n in totals
+        ],
     )
 
 
@@ -289,7 +312,7 @@ def _sum(kernel: Kernel, program: Program, name: str) -> str:
     return _fill(
         _SUM,
         number=list(kernel.buffers).index(name),
-        setup=_setup(kernel, nodes),
+        setup=_setup(kernel, nodes, "0"),
         terms=_FACTORED[per][0],
         width=_FACTORED[per][1],
         axis=0 if per == "column" else 1,  # Neighbours in memory lie along the tile's last axis.
