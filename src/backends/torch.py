@@ -166,7 +166,7 @@ def compile_with_triton(kernel: Kernel, device: DeviceId) -> Launcher | None:
 
 
 #: The code generators to try on each platform, in order. Any other takes the portable path.
-_GENERATORS = {
+GENERATORS = {
     "cpu": [_compile_for_cpu],
     "cuda": [_compile_for_cuda, compile_with_triton],
     "mps": [_compile_for_metal],
@@ -175,13 +175,13 @@ _GENERATORS = {
 }
 
 
-def _platform(device: DeviceId) -> str:
-    """The device's kind, except that torch calls AMD's GPUs "cuda" too."""
+def platform(device: DeviceId) -> str:
+    """Return the device's kind, or "ROCm" for AMD's GPUs, which torch calls "cuda" too."""
     return "ROCm" if device.kind == "cuda" and _torch().version.hip else device.kind
 
 
 def _compile(kernel: Kernel, device: DeviceId) -> Launcher | None:
-    return first_available(*_GENERATORS.get(_platform(device), ()))(kernel, device)
+    return first_available(*GENERATORS.get(platform(device), ()))(kernel, device)
 
 
 def _has_float64(device: DeviceId) -> bool:
@@ -221,11 +221,11 @@ def _copy_async(pairs: Sequence[tuple[Array, Array]]) -> Callable[[], None]:
 
 
 def _is_capturing(device: DeviceId) -> bool:
-    if device.kind != "cuda":
-        return False
-    cuda = _torch().cuda
-    with cuda.device(device.number):
-        return bool(cuda.is_current_stream_capturing())
+    module = getattr(_torch(), device.kind) if device.kind in ("cuda", "xpu") else None
+    if module is None or not hasattr(module, "is_current_stream_capturing"):
+        return False  # Only recent versions of torch have graphs for XPU.
+    with module.device(device.number):
+        return bool(module.is_current_stream_capturing())
 
 
 def _from_buffer(buffer: memoryview, dtype: str) -> Array:
@@ -233,7 +233,7 @@ def _from_buffer(buffer: memoryview, dtype: str) -> Array:
 
 
 def _pin(size: int, device: DeviceId) -> Any:
-    if _platform(device) != "cuda":
+    if platform(device) != "cuda":
         return None
     from .gpu.cuda import driver
 

@@ -2,19 +2,23 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import SupportsFloat
 
-from . import Backend, DeviceId, hookimpl, torch
+from . import Backend, DeviceId, Unavailable, hookimpl, torch
 
 
 def _devices() -> list[DeviceId]:
     from .gpu.triton import is_interpreted
 
     kinds = ("cpu",) if is_interpreted() else ("cuda", "xpu")
-    return [it for it in torch.slimstep_backend().devices() if it.kind in kinds]
+    if devices := [it for it in torch.slimstep_backend().devices() if it.kind in kinds]:
+        return devices
+    raise Unavailable("torch found no GPU for Triton; TRITON_INTERPRET=1 runs it on the CPU")
 
 
-def _read_at_once(scalar: object) -> Callable[[], float]:
-    return float(scalar).__float__  # type: ignore[arg-type]
+def _read_at_once(scalar: SupportsFloat) -> Callable[[], float]:
+    value = float(scalar)
+    return lambda: value
 
 
 @hookimpl

@@ -7,6 +7,8 @@ import json
 from pathlib import Path
 
 from ..core.errors import Unavailable
+from ..core.runtime.backend import DeviceId
+from .devices import device_label
 from .kernel import named_rule
 from .table import table
 
@@ -15,7 +17,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--backend", default="numpy", help="a plugin, an array library, or portable"
     )
-    parser.add_argument("--device", help="such as cuda:1; by default the backend's first")
+    parser.add_argument(
+        "--device", help="such as cuda:1 (ROCm too) or xpu; by default the backend's first"
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every result here")
     parser.add_argument("--quick", action="store_true", help="one weight dtype per rule and format")
     parser.add_argument("--rule", metavar="MODULE:NAME", help="check only this rule of your own")
@@ -50,5 +54,6 @@ def run(options: argparse.Namespace) -> int:
         if passed or any(row[2] for row in rows)
         else "NOTHING WAS TESTED"
     )
-    print(f"{report['backend']} on {report['device']}: {verdict}")
+    device = device_label(options.backend, DeviceId.parse(report["device"]))
+    print(f"{options.backend} on {device}: {verdict}")
     return 0 if report["ok"] else 1

@@ -4,7 +4,8 @@ import argparse
 import importlib.util
 from collections.abc import Iterator
 
-from ..backends import Backend, DeviceId, Unavailable, registry
+from ..backends import Backend, DeviceId, Unavailable, registry, torch
+from ..backends.gpu import triton
 from ..core.gradients.accumulator import accumulate_kernel
 from ..core.gradients.transforms import clip_kernel, scale_kernel
 from ..core.kernels.norms import norm_kernel
@@ -17,7 +18,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     """It has no options."""
 
 
+def device_label(backend: str, device: DeviceId) -> str:
+    """Return the device's name, with "(ROCm)" after that of an AMD GPU."""
+    is_amd = backend in ("torch", "triton") and torch.platform(device) == "ROCm"
+    return f"{device} (ROCm)" if is_amd else str(device)
+
+
 def _fused(backend: Backend, device: DeviceId) -> tuple[str, str]:
+    """Which kernels are fused on a device, and notes on how or why not."""
     kernels = {
         "step": default_step_kernel(ADAMW, "int8", "float32"),
         "norm": norm_kernel("float32", False),
@@ -28,8 +36,10 @@ def _fused(backend: Backend, device: DeviceId) -> tuple[str, str]:
     fused, reasons = [], []
     for name, kernel in kernels.items():
         try:
-            if backend.compile and backend.compile(kernel, device):
+            if launcher := backend.launcher(kernel, device):
                 fused.append(name)
+                if type(launcher).__module__.startswith(triton.__name__):
+                    reasons.append("through Triton")
             else:
                 reasons.append("the rest takes the portable path" if fused else "portable path")
         except Unavailable as reason:
@@ -47,11 +57,11 @@ def _rows() -> Iterator[tuple[str, ...]]:
         except Unavailable as reason:
             yield name, "none", "", str(reason)
             continue
-        yield from ((name, str(device), *_fused(backend, device)) for device in devices)
+        yield from ((name, device_label(name, it), *_fused(backend, it)) for it in devices)
         if not devices:
             yield name, "none", "", "it found no device"
         elif name == "torch" and len(devices) == 1:
-            yield name, "cuda, mps", "", "torch found no GPU"
+            yield name, "cuda, ROCm, xpu, mps", "", "torch found no GPU"
     yield from ((name, "none", "", f"did not load: {why}") for name, why in failures.items())
 
 

@@ -57,7 +57,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--state", default="int8", choices=DENSE)
     parser.add_argument("--dtype", default="float32", choices=FLOATS, help="of the weights")
     parser.add_argument(
-        "--target", default="cpu", choices=("cpu", "cuda", "metal"), help="cpu is LLVM IR"
+        "--target", default="cpu", choices=("cpu", "cuda", "metal", "triton"), help="cpu is LLVM IR"
     )
     parser.add_argument("--assembly", action="store_true", help="for the CPU, print machine code")
     parser.add_argument(
@@ -73,6 +73,7 @@ def run(options: argparse.Namespace) -> int:
     from ..backends.cpu import jit, source, target
     from ..backends.gpu.cuda.source import cuda_source
     from ..backends.gpu.metal.source import metal_source
+    from ..backends.gpu.triton.source import triton_source
 
     if options.utility:
         kernel = _UTILITIES[options.utility](options.dtype)
@@ -86,6 +87,8 @@ def run(options: argparse.Namespace) -> int:
         print(cuda_source([kernel]))
     elif options.target == "metal":
         print(metal_source(kernel).text)
+    elif options.target == "triton":
+        print(triton_source(kernel).text)
     elif options.assembly:
         print(jit.assembly(kernel, target.host_target()))
     else:

@@ -15,6 +15,7 @@ from slimstep.cli import main, workloads
         ("--assembly --optimizer sgd --momentum 0.9 --nesterov", "run:"),
         ("--target metal --state int4 --dtype bfloat16", "kernel void slimstep_kernel"),
         ("--target metal --utility norm", "simd_shuffle_xor"),
+        ("--target triton --optimizer adafactor", "def run_blocks("),
     ],
 )
 def test_kernel(arguments, expected, capsys):

@@ -9,7 +9,7 @@ import sys
 import zipfile
 
 import slimstep
-import slimstep.backends
+import slimstep.backends.codegen
 import slimstep.jax
 import slimstep.optim
 
@@ -47,7 +47,10 @@ def test_the_public_names_are_promises():
     )
     assert set(slimstep.backends.__all__) == names(
         "Backend Batch Buffer DeviceId Kernel Layout Memory Totals Unavailable cpu_launcher hookimpl "
-        "Executor Operands TableLauncher TensorTable first_available"
+        "Executor Operands TableLauncher TensorTable first_available Launcher scalar_rows"
+    )
+    assert set(slimstep.backends.codegen.__all__) == names(
+        "Level Node Program ScalarProgram TracedKernel needed_for probe trace_kernel"
     )
     for module in (slimstep, slimstep.optim, slimstep.jax, slimstep.backends):
         assert all(hasattr(module, name) for name in module.__all__)
@@ -67,7 +70,7 @@ def test_the_public_names_are_promises():
 def test_the_manual_builds_with_every_link_and_every_public_name(python, root, tmp_path):
     python("-m", "sphinx", "-W", "--keep-going", "-q", "-c", root / "docs", root, "site")
     text = (tmp_path / "site" / "docs" / "api.html").read_text()
-    modules = (slimstep, slimstep.optim, slimstep.jax, slimstep.backends)
+    modules = (slimstep, slimstep.optim, slimstep.jax, slimstep.backends, slimstep.backends.codegen)
     public = [f"{module.__name__}.{name}" for module in modules for name in module.__all__]
     public += ["slimstep.integrations.transformers.configure"]
     assert [name for name in public if f'id="{name}"' not in text] == []

@@ -16,7 +16,7 @@ from .rule import Moments, Rule
 _ADJUSTMENTS = (None, "original", "match_rms_adamw")
 _DTYPES = (None, "bfloat16", "float32")
 #: Where products are several times faster in bfloat16. JAX calls CUDA "gpu".
-_BFLOAT16_DEVICES = ("cuda", "gpu", "tpu", "mps")
+_BFLOAT16_DEVICES = ("cuda", "gpu", "tpu", "mps", "xpu")
 
 
 def _average(grad: Array, m: Array, h: Hyper) -> Array:

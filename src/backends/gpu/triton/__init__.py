@@ -1,12 +1,12 @@
 """Kernels in Triton, for torch's GPUs. It uses only what slimstep offers to any plugin.
 
-source.py prints a kernel, and launcher.py runs it on a table of tensors.
+source.py prints a kernel, launcher.py binds it to a table of tensors, and passes.py launches it.
 """
 
 import functools
 
 from ... import DeviceId, Kernel, Launcher, Unavailable
-from .source import triton_source
+from .source import can_print
 
 
 @functools.cache
@@ -21,10 +21,10 @@ def is_interpreted() -> bool:
 
 def triton_launcher(kernel: Kernel, device: DeviceId, has_float64: bool) -> Launcher | None:
     """Return the kernel's launcher, once it has matched the portable path on made-up data."""
-    if (source := triton_source(kernel)) is None:
+    if not can_print(kernel):
         return None
     if is_interpreted() != (device.kind == "cpu"):
         raise Unavailable("Triton runs on the CPU with TRITON_INTERPRET=1, and on a GPU without it")
-    from .launcher import TritonLauncher
+    from .launcher import probed_launcher
 
-    return TritonLauncher(kernel, source, device, has_float64)
+    return probed_launcher(kernel, device, has_float64)

@@ -4,7 +4,6 @@
 go over the elements. Each of their programs is one warp, so reductions need no shared memory.
 """
 
-import functools
 import string
 import textwrap
 from collections.abc import Iterable, Sequence
@@ -321,13 +320,15 @@ def _sum(kernel: Kernel, program: Program, name: str) -> str:
     )
 
 
-@functools.cache
-def triton_source(kernel: Kernel) -> TritonSource | None:
-    """Return the module's text, or None if a factored sum depends on a reduction over blocks."""
+def can_print(kernel: Kernel) -> bool:
+    """False if a factored sum needs a reduction over blocks, since `sum_N` cuts across them."""
+    summed = needed_for(trace_kernel(kernel).general.stores[name] for name in kernel.summed)
+    return not any(it.op in ("block_max", "block_min", "block_sum") for it in summed)
+
+
+def triton_source(kernel: Kernel) -> TritonSource:
+    """Return the module for a kernel that `can_print`."""
     traced = trace_kernel(kernel)
-    summed = needed_for(traced.general.stores[name] for name in kernel.summed)
-    if any(it.op in ("block_max", "block_min", "block_sum") for it in summed):
-        return None
     constants = {it.name: it.value for it in (*Cell, *Work)}
     constants |= {"BLOCK": kernel.block, "CHUNK": CHUNK, "TERMS": TERMS, "WORK": len(Work)}
     constants["CELLS"] = Cell.BUFFERS + len(kernel.buffers) + 1 + len(traced.scalars.inputs)
