@@ -9,7 +9,7 @@ import sys
 import zipfile
 
 import slimstep
-import slimstep.backends.codegen
+import slimstep.backends.gpu.codegen
 import slimstep.jax
 import slimstep.optim
 
@@ -49,7 +49,7 @@ def test_the_public_names_are_promises():
         "Backend Batch Buffer DeviceId Kernel Layout Memory Totals Unavailable cpu_launcher hookimpl "
         "Executor Operands TableLauncher TensorTable first_available Launcher scalar_rows"
     )
-    assert set(slimstep.backends.codegen.__all__) == names(
+    assert set(slimstep.backends.gpu.codegen.__all__) == names(
         "Level Node Program ScalarProgram TracedKernel needed_for probe trace_kernel"
     )
     for module in (slimstep, slimstep.optim, slimstep.jax, slimstep.backends):
@@ -70,7 +70,13 @@ def test_the_public_names_are_promises():
 def test_the_manual_builds_with_every_link_and_every_public_name(python, root, tmp_path):
     python("-m", "sphinx", "-W", "--keep-going", "-q", "-c", root / "docs", root, "site")
     text = (tmp_path / "site" / "docs" / "api.html").read_text()
-    modules = (slimstep, slimstep.optim, slimstep.jax, slimstep.backends, slimstep.backends.codegen)
+    modules = (
+        slimstep,
+        slimstep.optim,
+        slimstep.jax,
+        slimstep.backends,
+        slimstep.backends.gpu.codegen,
+    )
     public = [f"{module.__name__}.{name}" for module in modules for name in module.__all__]
     public += ["slimstep.integrations.transformers.configure"]
     assert [name for name in public if f'id="{name}"' not in text] == []

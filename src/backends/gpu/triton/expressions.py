@@ -8,7 +8,7 @@ import struct
 import numpy as np
 
 from ... import Buffer
-from ...codegen import Level, Node
+from ..codegen import Level, Node
 
 _NAN_WINS = "propagate_nan=tl.PropagateNan.ALL"
 _COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
@@ -92,7 +92,7 @@ def expression(node: Node, is_exact: bool = False) -> str:
 
 def bits(buffer: Buffer) -> int:
     """The width of one element."""
-    return 8 * np.dtype(buffer.held_as).itemsize // (1 + buffer.packed)
+    return 8 * np.dtype(buffer.held_as).itemsize // buffer.per_byte
 
 
 def stored_type(buffer: Buffer) -> str:

@@ -24,7 +24,7 @@ from ... import (
     Unavailable,
     scalar_rows,
 )
-from ...codegen import probe
+from ..codegen import probe
 from .layout import Cell
 from .passes import blocks_pass, factored_pass
 from .source import triton_source

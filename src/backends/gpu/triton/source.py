@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ... import Kernel
-from ...codegen import Level, Node, Program, ScalarProgram, TracedKernel, needed_for, trace_kernel
+from ..codegen import Level, Node, Program, ScalarProgram, TracedKernel, needed_for, trace_kernel
 from .expressions import (
     ON_SCALARS,
     bits,
@@ -196,7 +196,7 @@ class _Printer:
         if not buffer.packed:
             return widened(buffer, entries)
         if not self._is_fast:
-            return unpacked(buffer, entries, f"(place % {8 // bits(buffer)})")
+            return unpacked(buffer, entries, f"(place % {buffer.per_byte})")
         codes = unpacked(buffer, f"{entries}[:, :, None]", f"tl.arange(0, {_VECTOR})")
         return f"tl.reshape({codes}, (ROWS, BLOCK))"
 
@@ -209,7 +209,7 @@ class _Printer:
         if buffer.per == "block":
             return f"{pointer} + block", mask
         if not self._is_fast:
-            return f"{pointer} + index{f' // {8 // bits(buffer)}' * buffer.packed}", mask
+            return f"{pointer} + index{f' // {buffer.per_byte}' * buffer.packed}", mask
         if not buffer.packed:
             return f"a{self._numbers[name]} + index", mask
         words = f"block * (BLOCK // {_VECTOR}) + tl.arange(0, BLOCK // {_VECTOR})[None, :]"
@@ -222,7 +222,7 @@ class _Printer:
             return f"tl.store({address}, {narrowed(buffer, value)}{mask})"
         if self._is_fast:
             return f"tl.store({address}, {packed(buffer, value, _VECTOR)})"
-        count = 8 // bits(buffer)
+        count = buffer.per_byte
         starts = f"(block * BLOCK + tl.arange(0, BLOCK // {count})[None, :] * {count})"
         address = f"b{self._numbers[name]} + {starts} // {count}"
         return f"tl.store({address}, {packed(buffer, value, count)}, {starts} < size)"

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from ..core.kernels.kernel import Kernel
-from .fusion.graph import Graph, Level, Node
-from .fusion.scalars import ScalarProgram
-from .fusion.trace import Program, Variant, needed_for, trace
-from .gpu.probe import probe
+from ...core.kernels.kernel import Kernel
+from ..fusion.graph import Graph, Level, Node
+from ..fusion.scalars import ScalarProgram
+from ..fusion.trace import Program, Variant, needed_for, trace
+from .probe import probe
 
 __all__ = [
     "Level",
