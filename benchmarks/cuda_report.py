@@ -2,7 +2,6 @@
 
 import argparse
 import itertools
-import os
 import re
 
 from machine_code import disassemble, fast_loop
@@ -17,7 +16,6 @@ from slimstep.core.quantization.formats import DENSE
 from slimstep.core.rules import ADAMW, RULES, SGD
 
 ARCHITECTURES = ("sm_75", "sm_80", "sm_90")
-os.environ["CUDA_CACHE_DISABLE"] = "1"  # A cached kernel comes without its report.
 
 
 def traffic(kernel):

@@ -120,3 +120,12 @@ def test_a_card_gets_an_architecture_that_it_can_run(monkeypatch, capability, ex
 def test_a_card_older_than_nvrtc_is_a_reason_to_fall_back():
     with pytest.raises(Unavailable, match="and later, not sm_35"):
         nvrtc.compile_for_device(TEXT, 35)
+
+
+def test_nvrtcs_own_cache_is_off(monkeypatch):
+    """What comes from that cache has no report of spills, so a kernel that spills would be kept."""
+    given, compile = [], nvrtc_bindings.nvrtcCompileProgram
+    monkeypatch.setattr(
+        nvrtc_bindings, "nvrtcCompileProgram", lambda *it: given.extend(it[2]) or compile(*it)
+    )
+    assert "0 bytes spill" in nvrtc.compile_cubin(TEXT, "sm_80").log and b"--no-cache" in given

@@ -121,6 +121,45 @@ def test_the_device_skips_a_step_and_the_warning_comes_later():
     assert optimizer.step_count == optimizer.state_dict()["state"][0]["step"] == 2
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "reason"),
+    [
+        ("at += 32) sum", "at += 64) sum", "trial run"),
+        ("FUNCTION double read_input", "?", "compile"),
+    ],
+)
+def test_a_bad_kernel_for_scalars_is_replaced_by_array_operations(install, old, new, reason):
+    name, params, expected = f"bad scalars: {reason}", parameters(), parameters()
+    install(
+        host_gpu.backend(name, "cuda", registry.by_name("torch"), lambda x: x.replace(old, new))
+    )
+    optimizer = so.AdamW(params, backend=name, max_grad_norm=1.0)
+    reference = so.AdamW(expected, backend="portable", max_grad_norm=1.0)
+    set_gradients(params, 0), set_gradients(expected, 0)
+    with pytest.warns(ss.SlimstepWarning, match=f"array operations.*{reason}"):
+        optimizer.step(), reference.step()
+    assert optimizer.last_step.grad_norm == pytest.approx(reference.last_step.grad_norm)
+    params[0].grad[0] = torch.nan
+    optimizer.step()
+    with pytest.warns(ss.SlimstepWarning, match="earlier step.*skipped"):
+        optimizer.step()
+    assert_same_movement(params, expected, parameters())
+
+
+def test_kernels_work_on_cards_before_volta(install):
+    """They have no `__grid_constant__`. CUDA 13 cannot compile for them, so the source is told so."""
+
+    def for_pascal(text):
+        return f"#define __grid_constant__ unsupported\n{text.replace('__CUDA_ARCH__', '610')}"
+
+    base, params, expected = registry.by_name("torch"), parameters(), parameters()
+    install(host_gpu.backend("pascal", "cuda", base, for_pascal, SMALL, "compute_75"))
+    for tensors, backend in (params, "pascal"), (expected, "portable"):
+        set_gradients(tensors, 0)
+        so.AdamW8bit(tensors, backend=backend, max_grad_norm=1.0).step()
+    assert_same_movement(params, expected, parameters())
+
+
 def test_a_report_keeps_its_numbers_after_later_steps():
     optimizer, param = ss.AdamW(backend=CUDA, max_grad_norm=1.0), torch.zeros(4)
     reports = []

@@ -114,7 +114,9 @@ def subject(request, install, monkeypatch):
     from slimstep.conformance.subject import Subject
 
     run = request.param
-    if run.plugin:
+    if run.plugin == "METAL" and request.config.getoption("whole_matrix"):
+        install(host_gpu_backend("METAL_WITH_CLANG"))
+    elif run.plugin:
         install(host_gpu_backend(run.plugin))
     if run.backend == "jax":
         import quick_xla
@@ -134,8 +136,12 @@ def pytest_addoption(parser):
     parser.addoption(
         "--whole-matrix",
         action="store_true",
-        help="give each backend every conformance test, and every rule, format and dtype",
+        help="give each backend every conformance test, in every rule, format and dtype; needs clang",
     )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "whole_matrix: runs only with --whole-matrix")
 
 
 def pytest_generate_tests(metafunc):
@@ -184,12 +190,14 @@ def _lacks_its_dtype(run, item):
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` reads the marks.
 def pytest_collection_modifyitems(config, items):
-    taken = []
+    taken, is_whole = [], config.getoption("whole_matrix")
     for item in items:
+        if item.get_closest_marker("whole_matrix") and not is_whole:
+            continue
         if run := run_of(item):
             if item.get_closest_marker("hardware") or _lacks_its_dtype(run, item):
                 continue
-            if not (config.getoption("whole_matrix") or _is_among(item, run.tests)):
+            if not (is_whole or _is_among(item, run.tests)):
                 continue
             item.add_marker(pytest.mark.backend(name=run.backend))
             if run.plugin:

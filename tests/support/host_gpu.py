@@ -12,6 +12,7 @@ import subprocess
 import threading
 from pathlib import Path
 
+import address_spaces
 import numpy as np
 import ptx_driver
 from builds import built, compiler
@@ -189,3 +190,8 @@ class Plugin:
 CUDA = Plugin(lambda: backend("cuda-on-host", "cuda", torch_backend.slimstep_backend()))
 CUDA_NUMPY = Plugin(lambda: backend("cuda-on-numpy", "cuda", numpy_backend.slimstep_backend()))
 METAL = Plugin(lambda: backend("metal-on-host", "metal", numpy_backend.slimstep_backend()))
+METAL_WITH_CLANG = Plugin(
+    lambda: backend(
+        "metal-on-host", "metal", numpy_backend.slimstep_backend(), address_spaces.checked
+    )
+)

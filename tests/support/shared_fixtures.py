@@ -3,7 +3,6 @@
 import os
 
 os.environ.setdefault("XLA_FLAGS", "--xla_force_host_platform_device_count=3")
-os.environ["CUDA_CACHE_DISABLE"] = "1"  # A cached kernel comes without its report of spills.
 # Tests run side by side, and the libraries' idle threads would spin. slimstep's own sleep.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("SLIMSTEP_NUM_THREADS", "2")

@@ -63,7 +63,7 @@ def _host_memory(device: Device, size: int) -> Any:
             raise
         raise MemoryError(
             f'offload="cpu" could not get {size:,} bytes of host memory ({error}); '
-            'free some, or use offload="disk"'
+            'free some, or use offload="disk". Windows and WSL2 pin only a part of the memory'
         ) from error
 
 

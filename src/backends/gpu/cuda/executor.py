@@ -29,8 +29,9 @@ from ..factored import passes
 from ..probe import probe
 from ..tile_loop import can_tile
 from .arguments import SMALL
-from .packing import CudaCalls, PackedLaunch, Start, Words
-from .source import cuda_kernel, cuda_scalar_source, cuda_source
+from .packing import CudaCalls, PackedLaunch, Start
+from .scalar_kernel import ScalarKernel
+from .source import cuda_kernel, cuda_source
 
 
 class CudaRuntime:
@@ -74,9 +75,15 @@ class CudaRuntime:
         scalars = [{name: _as_float(row[name]) for name in inputs} for row in batch.scalars]
         return launch([operands], scalars, _as_float(batch.live))[0]
 
-    def _compile_scalars(self, function: ScalarFunction) -> tuple[Start, list[str], list[str]]:
-        text, inputs, results = cuda_scalar_source(function)
-        return self.calls.compile(text), inputs, results
+    def _compile_scalars(self, function: ScalarFunction) -> ScalarKernel | None:
+        """Return the function's kernel, or warn and return None if there can be none."""
+        try:
+            return ScalarKernel(self.calls, function)
+        except Unavailable as reason:
+            warn(
+                f"a step on CUDA computes its scalars with array operations, not a kernel: {reason}"
+            )
+            return None
 
     def flag(self) -> Any:
         """A vector of one integer that the device can set and the host can read at any time."""
@@ -125,22 +132,30 @@ def _pass_on(ops: Ops, inputs: Scalars) -> Scalars:
 
 
 class _PinnedFlag(NonFiniteFlag):
-    def __init__(self, executor: "CudaExecutor", flag: Any) -> None:
-        self._executor, self._flag = executor, flag
-        self.address: int = flag.ctypes.data
+    """A flag in pinned memory, which kernels set. If its own kernel fails, counts come by a copy."""
+
+    def __init__(self, device: Device, runtime: CudaRuntime) -> None:
+        super().__init__(device)
+        self._runtime, self._flag = runtime, runtime.flag()
+        self.address: int = self._flag.ctypes.data
 
     @functools.cached_property
-    def _raise_if(self) -> Callable[[Scalars], Scalars]:
-        return self._executor.bind_scalars(_pass_on, self)
+    def _set_if_nonzero(self) -> Callable[[Sequence[Scalar]], Scalars] | None:
+        kernel = self._runtime.scalar_kernel(_pass_on)
+        return kernel.bind(self.address) if kernel else None
 
     def watch(self, count: Array) -> None:
-        self._raise_if({"nonfinite": count})
+        with self._device.guard():
+            if self._set_if_nonzero:
+                self._set_if_nonzero([_as_float(count)])
+            else:
+                super().watch(count)
 
     def poll(self) -> bool:
-        raised = bool(self._flag[0])
-        if raised:
+        is_set = bool(self._flag[0])
+        if is_set:
             self._flag[0] = 0
-        return raised
+        return super().poll() or is_set
 
 
 def _address_of(nonfinite_flag: NonFiniteFlag | None) -> int:
@@ -157,7 +172,7 @@ class CudaExecutor(Executor):
         self._runtime = runtime
 
     def nonfinite_flag(self) -> NonFiniteFlag:
-        return _PinnedFlag(self, self._runtime.flag())
+        return _PinnedFlag(self.device, self._runtime)
 
     def _can_pack(self, table: TensorTable) -> bool:
         """Whether its calls need no copies of arrays, and no step counts or sums from the host."""
@@ -212,29 +227,16 @@ class CudaExecutor(Executor):
     def bind_scalars(
         self, function: ScalarFunction, nonfinite_flag: NonFiniteFlag | None = None
     ) -> Callable[[Scalars], Scalars]:
-        calls, device = self._runtime.calls, self.device
-        with device.guard():
-            start, names, result_names = self._runtime.scalar_kernel(function)
-            memory = calls.zeros(len(result_names))
-            results = {name: memory[index, ...] for index, name in enumerate(result_names)}
-        words = Words(calls, SMALL)
-        words.array[:2] = calls.address(memory), _address_of(nonfinite_flag)
+        with self.device.guard():
+            kernel = self._runtime.scalar_kernel(function)
+            if kernel is None:
+                return super().bind_scalars(function, nonfinite_flag)
+            launch = kernel.bind(_address_of(nonfinite_flag))
 
         def evaluate(inputs: Scalars) -> Scalars:
-            with device.guard():
-                values = [self._readable(inputs[name]) for name in names]
-                for index, value in zip(range(2, SMALL, 3), values):
-                    if isinstance(value, ColumnSum):
-                        first = calls.address(value.matrix) + 8 * value.column
-                        words.array[index : index + 3] = first, *value.matrix.shape
-                    else:
-                        words.set_scalar(index, value)
-                        words.integers[index + 1] = 0
-                start(1, words.address)
-            return results
+            with self.device.guard():
+                return launch([self._readable(inputs[name]) for name in kernel.inputs])
 
-        if 2 + 3 * len(names) > SMALL:
-            return super().bind_scalars(function, nonfinite_flag)
         return evaluate
 
     def _readable(self, value: Scalar) -> Scalar:
