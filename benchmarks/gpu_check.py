@@ -4,6 +4,7 @@ import argparse
 import importlib.metadata
 import importlib.util
 import os
+import platform
 import signal
 import subprocess
 import sys
@@ -15,11 +16,13 @@ from typing import NamedTuple
 
 from slimstep import conformance
 from slimstep.backends import Unavailable, registry
+from slimstep.conformance.subject import FORMATS
 from slimstep.conformance.test_rules import CASES
 
 HERE = Path(__file__).parent
-#: Seconds for the checks, which run side by side, and for the timings, which need the GPU alone.
-CHECK_SECONDS, TIMING_SECONDS = 310, 160
+#: The conformance tests of AdamW's step, in parts.
+ADAMW = [f"test_step[adamw-{format}-" for format in (*FORMATS, "sparse")]
+PACKAGES = ("slimstep", "torch", "cuda-bindings", "triton", "jax", "transformers", "accelerate")
 
 
 class Part(NamedTuple):
@@ -44,12 +47,28 @@ def has_jax_for_gpus():
 
 
 def selections(backend, device):
-    """pytest expressions that divide conformance among processes."""
+    """pytest expressions that divide conformance, apart from `ADAMW`, among processes."""
     files = {path.name for path in Path(conformance.__file__).parent.glob("test_*.py")}
     absent = {"test_cuda_with_torch.py"} if backend != "torch" else set()
     absent |= {"test_cuda.py", "test_cuda_with_torch.py"} if device.kind != "cuda" else set()
-    steps = [f"test_step[{case}-" for case in CASES]
+    steps = [f"test_step[{case}-" for case in CASES if case != "adamw"]
     return [*sorted(files - absent - {"test_rules.py"}), "test_rules.py and not test_step[", *steps]
+
+
+def conformance_part(backend, device, selection):
+    command = ["-m", "slimstep", "conformance", f"--backend={backend}", f"--device={device}"]
+    return Part(f"{backend} conformance: {selection}", [*command, "-k", selection])
+
+
+def first_checks(gpus):
+    yield Part("devices", ["-m", "slimstep", "devices"])
+    yield from (conformance_part(*gpu, selection) for gpu in gpus for selection in ADAMW)
+
+
+def headline_timings(gpus):
+    for backend, device in gpus:
+        if (backend, device.kind) == ("torch", "cuda"):
+            yield Part("torch timing", [str(HERE / "gpu_timing.py"), f"--device={device}"])
 
 
 def checks(gpus):
@@ -59,15 +78,13 @@ def checks(gpus):
         if (backend, device.kind) == ("torch", "cuda"):
             yield Part("7B in 24 GB", [str(HERE / "gpu_offload.py"), "7b", f"--device={device}"])
     for backend, device in gpus:
-        command = ["-m", "slimstep", "conformance", f"--backend={backend}", f"--device={device}"]
         for selection in selections(backend, device):
-            yield Part(f"{backend} conformance: {selection}", [*command, "-k", selection])
+            yield conformance_part(backend, device, selection)
 
 
 def timings(gpus):
     for backend, device in gpus:
         if (backend, device.kind) == ("torch", "cuda"):
-            yield Part("torch timing", [str(HERE / "gpu_timing.py"), f"--device={device}"])
             yield Part(
                 "offload timing", [str(HERE / "gpu_offload.py"), "link", f"--device={device}"]
             )
@@ -85,6 +102,26 @@ def timings(gpus):
                 "--formats",
             ],
         )
+
+
+#: In order of value, so that a run that is cut short tells the most: the parts, whether they can
+#: share the GPU, and the seconds from the start by which they must end.
+STAGES = (
+    (first_checks, True, 60),
+    (headline_timings, False, 160),
+    (checks, True, 400),
+    (timings, False, 470),
+)
+
+
+def environment():
+    """The versions that a reader of the report needs."""
+    versions = {
+        it.name.lower().replace("_", "-"): it.version
+        for it in reversed(list(importlib.metadata.distributions()))
+    }
+    installed = [f"{name} {versions[name]}" for name in PACKAGES if name in versions]
+    return ", ".join([platform.platform(), f"Python {platform.python_version()}", *installed])
 
 
 def run_part(part, seconds):
@@ -139,11 +176,14 @@ def main():
     parser.add_argument("--jobs", type=int, default=min(16, os.cpu_count() or 1))
     parser.add_argument("--patience", type=float, default=1, help="multiplies the time limits")
     options, gpus = parser.parse_args(), list(first_gpus())
+    report, start = Report(options.report), time.monotonic()
+    report.write(environment())
     if not gpus:
-        sys.exit("no GPU was found, so nothing was checked")
-    report = Report(options.report)
-    report.run(checks(gpus), options.jobs, CHECK_SECONDS * options.patience)
-    report.run(timings(gpus), 1, TIMING_SECONDS * options.patience)
+        report.write(summary := "No GPU was found, so nothing was checked.")
+        sys.exit(summary)
+    for parts, can_share, end in STAGES:
+        seconds = start + end * options.patience - time.monotonic()
+        report.run(parts(gpus), options.jobs if can_share else 1, seconds)
     if not has_jax_for_gpus():
         report.write("JAX was not timed: that needs optax, and JAX built for this GPU.")
     passed, parts = report.outcomes.count("passed"), len(report.outcomes)

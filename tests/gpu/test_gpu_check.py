@@ -40,7 +40,7 @@ def test_the_parts_take_each_conformance_test_once(gpu_check, python, backend):
         from slimstep.conformance import plugin
         device = slimstep.DeviceId("cuda")
         plugin.Subject = lambda *_: types.SimpleNamespace(name={backend!r}, device=device)
-        for selection in ["", *{gpu_check.selections(backend, DeviceId("cuda"))}]:
+        for selection in ["", *{gpu_check.ADAMW + gpu_check.selections(backend, DeviceId("cuda"))}]:
             print("SELECTION")
             plugin.run({backend!r}, arguments=["--collect-only", "-k", selection])
     """
@@ -72,9 +72,18 @@ def test_the_timings_and_training_runs_work_at_a_small_size(python, root):
     assert all(text in output for text in ("of the link's", "losses", "held-out loss after 20"))
 
 
-def test_no_gpu_is_a_failure(python, root):
+def test_no_gpu_is_a_failure(python, root, tmp_path):
     output = python(root / "benchmarks" / "gpu_check.py", status=1, CUDA_VISIBLE_DEVICES="")
-    assert "nothing was checked" in output
+    report = (tmp_path / "gpu-report.md").read_text()
+    assert (
+        "nothing was checked" in output and "nothing was checked" in report and "torch 2" in report
+    )
+
+
+def test_adamw_is_checked_first_and_then_timed(gpu_check):
+    gpus = [("torch", DeviceId("cuda"))]
+    first, second, *_ = ([part.name for part in parts(gpus)] for parts, *_ in gpu_check.STAGES)
+    assert "torch conformance: test_step[adamw-int8-" in first and second == ["torch timing"]
 
 
 def test_jax_is_timed_where_it_has_a_gpu_plugin(gpu_check, monkeypatch, capsys):
