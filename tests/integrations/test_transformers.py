@@ -2,11 +2,13 @@
 
 import math
 import types
+from contextlib import nullcontext
 
 import pytest
 import torch
 import transformers
-from accelerate.state import AcceleratorState
+from functorch.compile import make_boxed_func, nop
+from torch._dynamo.backends.common import aot_autograd
 from trainers import (
     ARGUMENTS,
     DATA,
@@ -16,9 +18,11 @@ from trainers import (
     llama,
     logged,
     make_trainer,
+    tokenizer,
     train,
     weights,
 )
+from transformers.trainer_jit_checkpoint import CheckpointManager
 
 import slimstep
 import slimstep.optim as slim
@@ -27,15 +31,6 @@ from slimstep.integrations.transformers import configure
 pytestmark = pytest.mark.slow
 STORES = pytest.mark.parametrize("gradients", [None, "fp32"])
 ADAMS = dict.fromkeys(["adam_beta1", "adam_beta2", "adam_epsilon"])
-
-
-@pytest.fixture(autouse=True)
-def _fresh_accelerate(monkeypatch):
-    """Accelerate keeps its precision for the whole process, and collects garbage at each start."""
-    monkeypatch.setattr("accelerate.utils.memory.gc", types.SimpleNamespace(collect=lambda: 0))
-    AcceleratorState._reset_state(True)
-    yield
-    AcceleratorState._reset_state(True)
 
 
 @pytest.fixture
@@ -72,25 +67,36 @@ def test_it_trains_as_adamw_torch(make, arguments, gradients):
 
 
 @STORES
-def test_the_clip_is_in_the_step_and_its_norm_is_logged(make, gradients):
-    before, measured, reported = [], [], []
-
-    def pre_step(*_, model, **__):
+def test_callbacks_see_the_gradients_and_arguments_of_a_plain_trainer(make, gradients):
+    def pre_step(args, *_, model, **__):
         grads = [it.grad for it in model.parameters() if it.requires_grad]
         assert all((type(it) is torch.Tensor) == (gradients is None) for it in grads)
-        before.append(float(torch.nn.utils.get_total_norm(grads)))
+        seen.append((float(torch.nn.utils.get_total_norm(grads)), args.max_grad_norm))
 
-    callbacks = [
-        on("on_pre_optimizer_step", pre_step),
-        on(
-            "on_step_end",
-            lambda *_, optimizer, **__: measured.append(optimizer.optimizer.last_step),
-        ),
-        on("on_log", lambda *_, logs, **__: reported.append(logs.get("grad_norm"))),
-    ]
+    seen, callbacks = [], [on("on_pre_optimizer_step", pre_step)]
     trainer = train(make(given={"callbacks": callbacks}), "AdamW", gradients=gradients)
-    assert min(before) > ARGUMENTS["max_grad_norm"] == optimizer_of(trainer).max_grad_norm
-    assert reported[:4] == pytest.approx(before) == [it.grad_norm for it in measured]
+    assert seen == [(pytest.approx(0.5, rel=1e-4), 0.5)] * 4 and min(logged(trainer)) > 0.5
+
+
+@STORES
+def test_a_step_with_a_non_finite_gradient_is_skipped(make, gradients):
+    model, factors = llama(), iter([1, 1, math.nan, 1, 1, 1, 1, 1])
+    model.model.norm.weight.register_hook(lambda grad: grad * next(factors))
+    with pytest.warns(slimstep.SlimstepWarning, match="skipped"):
+        trainer = train(make(model), "AdamW", gradients=gradients)
+    assert optimizer_of(trainer).step_count == 3 and weights(model).isfinite().all()
+
+
+def test_stepping_in_backward_trains_as_adamw_torch(make):
+    def run(cls):
+        model = llama()
+        optimizer = cls([it for it in model.parameters() if it.requires_grad], lr=1e-2, eps=1e-3)
+        if cls is slim.AdamW:
+            optimizer.step_in_backward()
+        given = {"optimizers": (optimizer, None)}
+        return train(make(model, given=given, max_grad_norm=0, gradient_accumulation_steps=1))
+
+    assert_same_run(run(slim.AdamW), run(torch.optim.AdamW))
 
 
 @STORES
@@ -185,13 +191,7 @@ def test_it_resumes_another_optimizers_checkpoint(make, tmp_path, optim, name, e
 def test_lora_in_sft_trainer_trains_as_with_torch_and_resumes(tmp_path, gradients):
     import datasets
     import peft
-    import tokenizers
     import trl
-
-    words = tokenizers.models.WordLevel({str(it): it for it in range(97)}, "0")
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizers.Tokenizer(words), pad_token="1", eos_token="2"
-    )
 
     def make():
         lora = peft.LoraConfig(target_modules=["q_proj", "up_proj"], task_type="CAUSAL_LM")
@@ -201,7 +201,7 @@ def test_lora_in_sft_trainer_trains_as_with_torch_and_resumes(tmp_path, gradient
                 str(tmp_path), bf16=False, **ARGUMENTS | SAVING | {"max_grad_norm": 0.01}
             ),
             train_dataset=datasets.Dataset.from_dict({"input_ids": ROWS.tolist()}),
-            processing_class=tokenizer,
+            processing_class=tokenizer(),
         )
 
     start = weights((reference := make()).model)
@@ -216,7 +216,9 @@ def test_lora_in_sft_trainer_trains_as_with_torch_and_resumes(tmp_path, gradient
 
 
 @STORES
-@pytest.mark.parametrize("given", [{}, {"model_init": llama}], ids=["model", "model_init"])
+@pytest.mark.parametrize(
+    "given", [{}, {"model_init": lambda: llama()}], ids=["model", "model_init"]
+)
 def test_training_twice(make, given, gradients):
     def run(*name, **options):
         trainer = train(make(given=given, max_steps=2), *name, **options)
@@ -253,26 +255,102 @@ def test_auto_find_batch_size_starts_afresh(make, gradients):
     assert_same_run(trainer, run())
 
 
+def everything_that_a_run_may_change(trainer):
+    modules, params = trainer.model.modules(), trainer.model.parameters()
+    return (
+        [
+            len(hooks)
+            for it in modules
+            for name, hooks in vars(it).items()
+            if name.endswith("hooks")
+        ],
+        [len(it._post_accumulate_grad_hooks or ()) for it in params],
+        list(trainer.callback_handler.callbacks),
+        (id(trainer.args), trainer.args.to_dict()),
+    )
+
+
+@pytest.mark.parametrize("name", ["AdamW", "ScheduleFreeAdamW"])
+@pytest.mark.parametrize(
+    "end", [None, KeyboardInterrupt, "on_train_begin", "on_pre_optimizer_step", "on_substep_end"]
+)
+def test_nothing_outlives_train_however_it_ends(make, name, end):
+    def stop(args, state, control, **_):
+        control.should_training_stop = True
+        if end != "on_substep_end":
+            raise ZeroDivisionError
+
+    model = failing(end(), 4) if end is KeyboardInterrupt else llama()
+    callbacks = [on(end, stop)] if isinstance(end, str) else []
+    trainer = make(model, given={"callbacks": callbacks}, max_steps=2, max_grad_norm=None)
+    configure(trainer, name, gradients="fp32", max_grad_norm=0.1)
+    before = everything_that_a_run_may_change(trainer)
+    raises = end not in (None, "on_substep_end")
+    with pytest.raises((KeyboardInterrupt, ZeroDivisionError)) if raises else nullcontext():
+        trainer.train()
+    assert everything_that_a_run_may_change(trainer) == before
+    assert all(it.grad is None for it in model.parameters())
+    assert not optimizer_of(trainer).param_groups[0].get("train_mode")
+
+
 @STORES
 @pytest.mark.parametrize("same_trainer", [True, False])
-def test_an_interrupt_leaves_the_arguments_and_the_model_usable(
-    make, tmp_path, gradients, same_trainer
-):
+def test_after_an_interrupt_any_trainer_trains_as_usual(make, gradients, same_trainer):
     trainer = make(failing(KeyboardInterrupt(), 2))
-    args = trainer.args
     with pytest.raises(KeyboardInterrupt):
         train(trainer, "AdamW", gradients=gradients)
-    trainer.save_model()
-    saved = torch.load(tmp_path / "training_args.bin", weights_only=False)
-    assert args.max_grad_norm == saved.max_grad_norm == 0.5 and type(saved) is type(args)
     if same_trainer:
-        transformers.set_seed(args.seed)
+        transformers.set_seed(trainer.args.seed)
     else:
-        configure(
-            trainer := make(trainer.model, given={"args": args}), "AdamW", gradients=gradients
-        )
+        trainer = make(trainer.model, given={"args": trainer.args})
     assert_same_run(train(trainer), train(make()))
-    assert trainer.args is args
+
+
+def test_a_train_method_from_before_configure_is_refused(make):
+    start = (trainer := make()).train
+    configure(trainer, "AdamW", gradients="fp32")
+    with pytest.raises(RuntimeError, match="before configure"):
+        start()
+
+
+class TwoBlocks(torch.nn.Module):
+    """Small enough to compile quickly."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = torch.nn.ModuleList(torch.nn.Linear(8, 8) for _ in range(2))
+
+    def forward(self, input_ids, **_):
+        hidden = input_ids.float()
+        for block in self.blocks:
+            hidden = block(hidden)
+        return {"loss": hidden.square().mean()}
+
+
+@pytest.mark.parametrize("how", ["argument", "wrapper", "in place", "each block"])
+def test_a_compiled_model_frees_each_blocks_gradients_before_it_makes_the_next(
+    make, monkeypatch, how
+):
+    def backward_compiler(graph, _):
+        return make_boxed_func(lambda *inputs: (events.append("backward"), graph(*inputs))[1])
+
+    model, events, arguments = TwoBlocks(), [], {"max_steps": 1, "gradient_accumulation_steps": 1}
+    for block in model.blocks:
+        block.weight.register_post_accumulate_grad_hook(lambda _: events.append("stored"))
+    backend, compile = aot_autograd(fw_compiler=nop, bw_compiler=backward_compiler), torch.compile
+    torch.compiler.reset()
+    if how == "wrapper":
+        model = torch.compile(model, backend=backend)
+    elif how == "in place":
+        model.compile(backend=backend)
+    elif how == "each block":
+        for block in model.blocks:
+            block.compile(backend=backend, fullgraph=True)
+    else:
+        arguments["torch_compile_backend"] = "aot_eager"
+        monkeypatch.setattr(torch, "compile", lambda it, **_: compile(it, backend=backend))
+    train(make(model, remove_unused_columns=False, **arguments), "AdamW", gradients="fp32")
+    assert events[-4:] == ["backward", "stored"] * 2
 
 
 def test_configuring_again_replaces_the_first(make):
@@ -280,10 +358,23 @@ def test_configuring_again_replaces_the_first(make):
     assert_same_run(train(trainer, slim.AdamW), train(make()))
 
 
-def test_adafactor_trains_as_trainers_own(make):
-    options = {"scale_parameter": False, "relative_step": False, "eps": (1e-30, 1e-3)}
-    trainer = train(make(**ADAMS), "Adafactor", **options)
-    assert_same_run(trainer, train(make(**ADAMS, optim="adafactor")), 1e-3)
+@pytest.mark.parametrize(
+    ("name", "optim", "arguments"),
+    [
+        ("Adafactor", "adafactor", ADAMS),
+        ("Adagrad", "adagrad", ADAMS),
+        ("AdEMAMix", "ademamix", {}),
+        ("Lion", "lion_32bit", {"adam_epsilon": None}),
+        ("RMSprop", "rmsprop", ADAMS),
+        ("SGD", "sgd", ADAMS),
+        ("ScheduleFreeAdamW", "schedule_free_adamw", {"warmup_steps": 3}),
+        ("ScheduleFreeAdamW", "schedule_free_adamw", {"warmup_steps": 0.5}),
+    ],
+)
+def test_a_name_means_what_trainers_own_does(make, name, optim, arguments):
+    reference = train(make(optim=optim, **arguments))
+    reference.optimizer.eval()
+    assert_same_run(train(make(**arguments), name), reference, 1e-3)
 
 
 def test_muon_adamw_picks_its_groups_and_resumes(make, tmp_path):
@@ -332,19 +423,61 @@ def test_schedule_free_saves_and_ends_with_its_averaged_weights(make, tmp_path, 
         assert_same_run(resumed, reference)
 
 
+@pytest.mark.parametrize(
+    ("event", "how"),
+    [
+        ("on_step_end", "should_save"),
+        ("on_step_end", "save_model"),
+        ("on_step_end", "save_pretrained"),
+        ("on_substep_end", "save_model"),
+        ("on_step_begin", "just in time"),
+        ("on_pre_optimizer_step", "just in time"),
+    ],
+)
+def test_schedule_free_saves_its_average_whoever_asks(make, tmp_path, event, how):
+    def run(save, *name, **arguments):
+        def at_step_three(args, state, control, **_):
+            if state.global_step == 3:
+                save(trainer, control)
+
+        trainer = make(lr_scheduler_type="constant", warmup_steps=0, **arguments)
+        if name:
+            configure(trainer, *name)
+        trainer.add_callback(on(event, at_step_three))
+        return train(trainer)
+
+    def note_average(trainer, _):
+        trainer.optimizer.eval()
+        averages.append(weights(trainer.model))
+        trainer.optimizer.train()
+
+    averages, folder = [], tmp_path / "checkpoint-3"
+    reference = run(note_average, optim="schedule_free_adamw")
+    reference.optimizer.eval()
+    savers = {
+        "should_save": lambda _, control: setattr(control, "should_save", True),
+        "save_model": lambda trainer, _: trainer.save_model(folder),
+        "save_pretrained": lambda trainer, _: trainer.model.save_pretrained(folder),
+        "just in time": lambda trainer, _: CheckpointManager(trainer).execute_jit_checkpoint(),
+    }
+    assert_same_run(run(savers[how], "ScheduleFreeAdamW"), reference)
+    saved, (expected,) = weights(transformers.LlamaForCausalLM.from_pretrained(folder)), averages
+    assert (saved - expected).norm() < 1e-4 * (expected - weights(llama())).norm()
+
+
 def built(trainer, name, **options):
     configure(trainer, name, **options)
     return trainer.create_optimizer()
 
 
 @pytest.mark.parametrize("name", sorted({*slim.__all__} - {"Optimizer"}))
-def test_every_class_gets_the_learning_rate_decay_and_limit(make, name):
+def test_every_class_gets_the_learning_rate_and_decay(make, name):
     model = llama()
     if name in ("Muon", "Muon8bit"):
         for param in model.parameters():
             param.requires_grad_(param.ndim == 2)
     optimizer = built(make(model, **ADAMS), name)
-    assert type(optimizer) is getattr(slim, name) and optimizer.max_grad_norm == 0.5
+    assert type(optimizer) is getattr(slim, name)
     settings = {
         name: (group["lr"], group["weight_decay"])
         for group in optimizer.param_groups
@@ -364,9 +497,10 @@ def test_every_class_gets_the_learning_rate_decay_and_limit(make, name):
         ("AdEMAMix", {}, {"betas": (0.8, 0.9, 0.99)}, {"betas": (0.8, 0.9, 0.99)}),
         ("Lion", {"adam_epsilon": None}, {}, {"betas": (0.8, 0.9)}),
         ("LAMB", ADAMS, {}, {"betas": (0.9, 0.999), "eps": 1e-8}),
-        ("Adafactor", ADAMS, {}, {"eps": (None, 1e-3)}),
+        ("Adafactor", ADAMS, {}, {"eps": (1e-30, 1e-3)}),
+        ("Adafactor", ADAMS, {"scale_parameter": True}, {"scale_parameter": True}),
         ("Adagrad", ADAMS, {}, {"eps": 1e-10}),
-        ("RMSprop", ADAMS | {"adam_epsilon": 1e-5}, {}, {"eps": 1e-5}),
+        ("RMSprop", ADAMS, {"eps": 1e-5}, {"eps": 1e-5}),
         ("SGD", ADAMS | {"learning_rate": None}, {"lr": 0.3, "momentum": 0.9}, {"lr": 0.3, "momentum": 0.9}),
         ("AdamW", {"weight_decay": None}, {}, {"weight_decay": 0.0}),
     ],
@@ -384,10 +518,10 @@ def test_options_stand_in_for_arguments_at_their_defaults(make, limit):
 
 
 def assert_refused(trainer, message, name="AdamW8bit", error=ValueError, **options):
-    before = trainer.optimizer_cls_and_kwargs, list(trainer.callback_handler.callbacks)
+    before = trainer.optimizer_cls_and_kwargs, type(trainer)
     with pytest.raises(error, match=message):
         configure(trainer, name, **options)
-    assert (trainer.optimizer_cls_and_kwargs, trainer.callback_handler.callbacks) == before
+    assert (trainer.optimizer_cls_and_kwargs, type(trainer)) == before
 
 
 @pytest.mark.parametrize(
@@ -408,6 +542,7 @@ def assert_refused(trainer, message, name="AdamW8bit", error=ValueError, **optio
         ({}, {"name": "Lion"}, "Lion has no use for adam_epsilon"),
         (ADAMS | {"adam_epsilon": 1e-6}, {"name": "Muon"}, "Muon has no use for adam_epsilon"),
         (ADAMS | {"adam_epsilon": 1e-6}, {"name": "Adafactor"}, "no use for adam_epsilon"),
+        (ADAMS | {"adam_epsilon": 1e-6}, {"name": "RMSprop"}, "no use for adam_epsilon"),
         (ADAMS, {"name": "Muon"}, "expects a matrix"),
         ({"optim_args": "alpha=2"}, {}, "optim_args"),
         ({"optim_target_modules": "mlp"}, {}, "optim_target_modules"),
@@ -415,6 +550,22 @@ def assert_refused(trainer, message, name="AdamW8bit", error=ValueError, **optio
 )
 def test_bad_options_are_refused_at_once(make, arguments, options, message):
     assert_refused(make(**arguments), message, **options)
+
+
+def test_axolotls_trainer_builds_the_optimizer_and_its_groups_are_refused(make):
+    class Axolotl(transformers.Trainer):
+        def create_optimizer(self, model=None):
+            self.optimizer = self.optimizer_cls_and_kwargs[0]()(self.model, self.args)
+
+    assert_same_run(train(make(cls=Axolotl), "AdamW"), train(make()))
+    (trainer := make(cls=Axolotl)).args.embedding_lr = 1e-6
+    assert_refused(trainer, "embedding_lr=1e-06")
+
+
+def test_an_old_transformers_is_refused(make, monkeypatch):
+    trainer = make()
+    monkeypatch.setattr("importlib.metadata.version", lambda _: "4.57.1")
+    assert_refused(trainer, "transformers>=5.3", error=ImportError)
 
 
 def test_another_optimizer_is_refused(make):

@@ -5,6 +5,7 @@ pytest forks once it has collected, when all is imported and nothing has run. Th
 worker, which installs the device and runs every such test, and another only if that one crashes.
 """
 
+import contextlib
 import multiprocessing
 import os
 import traceback
@@ -39,7 +40,12 @@ def pytest_collection_finish(session):
         _supervise(config, items, theirs)
     theirs.close()
     config.stash[_PIPE] = ours
-    config.add_cleanup(lambda: (ours.send(None), os.waitpid(child, 0)))
+
+    @config.add_cleanup
+    def stop():
+        with contextlib.suppress(BrokenPipeError):  # Ctrl-C has ended it already.
+            ours.send(None)
+        os.waitpid(child, 0)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -16,6 +16,7 @@ from accelerate.state import AcceleratorState
 from trainers import DATA, SAVING, assert_same_run, llama, make_trainer, train, weights
 
 from slimstep.integrations.transformers import configure
+from slimstep.optim.hooks.placeholder import Placeholder
 
 SMALL = {"gradients": "int8", "offload": "cpu"}
 
@@ -64,7 +65,7 @@ def torchs_run(kind):
 def fsdp2():
     class Probe(transformers.TrainerCallback):
         def on_substep_end(self, *_, model, **__):
-            kept.append("consumed" in repr(model.lm_head.weight.grad.to_local()))
+            kept.append(isinstance(model.lm_head.weight.grad.to_local(), Placeholder))
 
     reference, kept = torchs_run("SHARDED_STATE_DICT"), []
     assert reference.model.lm_head.weight.to_local().shape[0] < 97

@@ -19,16 +19,29 @@ ARGUMENTS = {
 SAVING = {"save_strategy": "steps", "save_steps": 2}
 
 
-def llama():
+def llama(layers=1):
     """It has tied embeddings, biases, norms, dropout and a frozen matrix."""
     torch.manual_seed(0)
     config = transformers.LlamaConfig(
-        vocab_size=97, hidden_size=64, intermediate_size=128, num_hidden_layers=1,
+        vocab_size=97, hidden_size=64, intermediate_size=128, num_hidden_layers=layers,
         num_attention_heads=2, attention_bias=True, attention_dropout=0.1, tie_word_embeddings=True,
     )  # fmt: skip
     model = transformers.LlamaForCausalLM(config)
     model.model.layers[0].self_attn.k_proj.weight.requires_grad_(False)
     return model
+
+
+def tokenizer():
+    """Each number below 97 is a word."""
+    import tokenizers
+
+    words = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({str(it): it for it in range(97)}, "0")
+    )
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token="1", eos_token="2"
+    )
 
 
 def make_trainer(folder, model=None, cls=transformers.Trainer, given=None, **arguments):

@@ -1,6 +1,7 @@
 """The strict second device: each kind of fault is planted and found, and right programs pass."""
 
 import copy
+import ctypes
 import gc
 import io
 import mmap
@@ -191,7 +192,10 @@ def test_backward_runs_on_the_stream_of_its_forward():
 def test_fresh_and_freed_memory_cannot_be_read():
     assert torch.empty(4, device=DEVICE).isnan().all()
     tensor = ones()
+    memory = (ctypes.c_uint8 * 16).from_address(tensor.data_ptr() % 2**50)  # As the device sees it.
+    assert bytes(memory) == torch.ones(4).numpy().tobytes()
     tensor.untyped_storage().resize_(0)
+    assert bytes(memory) == b"\xff" * 16
     with pytest.raises(RuntimeError, match="has been freed"):
         tensor + 1
     tensor.untyped_storage().resize_(16)
