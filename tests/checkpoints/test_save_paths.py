@@ -39,6 +39,7 @@ def test_the_safetensors_library_reads_what_is_written_in_pieces(state, rng, tmp
         np.testing.assert_array_equal(got[name], array, strict=True)
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("make", ["mkfifo", "mkdir"])
 @pytest.mark.parametrize("name", ["special", "link"])
 def test_only_a_regular_file_is_replaced_or_read(run, make, name, tmp_path):
@@ -65,6 +66,7 @@ def test_a_long_name_is_saved(run, name, tmp_path):
     assert (steps_in(tmp_path / name), os.listdir(tmp_path)) == (1, [name])
 
 
+@pytest.mark.posix
 def test_a_link_is_followed_even_before_its_target_exists(run, tmp_path):
     (link := tmp_path / "latest").symlink_to("state")
     for step in (1, 2):
@@ -73,6 +75,7 @@ def test_a_link_is_followed_even_before_its_target_exists(run, tmp_path):
         run.step()
 
 
+@pytest.mark.posix
 def test_a_new_file_obeys_the_umask_and_an_old_one_keeps_its_mode(run, tmp_path):
     path, umask = tmp_path / "state", os.umask(0o027)
     try:

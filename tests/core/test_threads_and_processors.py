@@ -114,6 +114,7 @@ def test_two_plugins_of_one_name_are_an_error(python):
     assert "both slimstep.backends.numpy and slimstep.backends.numpy provide" in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "instruction"),
     [

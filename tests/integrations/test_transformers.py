@@ -175,7 +175,7 @@ def test_offload_moves_the_state_and_the_store_and_changes_no_bit(make):
     [
         ("adamw_torch", "AdamW", 1e-4),
         ("adamw_torch_fused", "AdamW8bit", 0.03),
-        ("adamw_8bit", "AdamW8bit", 0.05),
+        pytest.param("adamw_8bit", "AdamW8bit", 0.05, marks=pytest.mark.dev_libraries),
     ],
 )
 def test_it_resumes_another_optimizers_checkpoint(make, tmp_path, optim, name, error):
@@ -187,6 +187,7 @@ def test_it_resumes_another_optimizers_checkpoint(make, tmp_path, optim, name, e
     assert_same_run(ours, theirs, error, start)
 
 
+@pytest.mark.dev_libraries
 @STORES
 def test_lora_in_sft_trainer_trains_as_with_torch_and_resumes(tmp_path, gradients):
     import datasets

@@ -175,6 +175,7 @@ def test_clearing_the_state_starts_afresh():
     )
 
 
+@pytest.mark.native
 @pytest.mark.parametrize("state", ["fp32", "fp16", "bf16", "int8", "int4", ss.Sparse()], ids=str)
 @pytest.mark.parametrize("at", [0, 2])
 def test_resuming_with_bfloat16_weights_is_exact(state, at, tmp_path):
@@ -443,6 +444,7 @@ def test_a_frozen_parameter_may_be_anything():
     assert list(optimizer.state_dict()["state"]) == [2, 3, 4, 5]
 
 
+@pytest.mark.native
 def test_muon_under_autocast():
     def moved(autocast):
         param = nn.Parameter(torch.zeros(16, 16))
