@@ -68,6 +68,16 @@ def _agree(got: Any, expected: Any, name: str, buffer: Buffer) -> bool:
     return bool(np.abs(a - b).max() <= 1 and np.mean(a != b) < 0.05)
 
 
+def _has_same_codes(kernel: Kernel, got: Any, expected: Any, size: int) -> Any:
+    """The elements whose packed codes agree. Where one does not, the weight's correction differs too."""
+    same = np.ones(size, bool)
+    for name in expected:
+        if (buffer := kernel.buffers[name]).packed:
+            a, b = (reference.widen(Ops(xp), it[name], buffer)[:size] for it in (got, expected))
+            same &= a == b
+    return same
+
+
 def probe(
     kernel: Kernel,
     launch: Launcher,
@@ -115,14 +125,20 @@ def probe(
                 None,
                 shapes[tensor],
             )
+            results = {name: download(x) for name, x in padded[tensor].items()}
+            written = {name: results[name][margin:-margin] for name in outputs}
+            is_alike = _has_same_codes(kernel, written, outputs, size)
             for name, buffer in kernel.buffers.items():
-                whole = download(padded[tensor][name])
+                whole = results[name]
                 require(
                     bool(np.all(np.r_[whole[:margin], whole[-margin:]] == _GUARD)),
                     f"reach in {name!r}",
                 )
                 got = _values(whole[margin:-margin], buffer)
-                require(_agree(got, outputs.get(name, inputs[name]), name, buffer), repr(name))
+                wanted = outputs.get(name, inputs[name])
+                if buffer.per == "element" and not buffer.packed:
+                    got, wanted = got[is_alike], wanted[is_alike]
+                require(_agree(got, wanted, name, buffer), repr(name))
             if totals:  # A sum of squares that has left float32's range is not used.
                 usable = (np.array(expected) < 1e30) & (
                     (np.array(expected) > 1e-30) | (np.array(expected) == 0)

@@ -108,6 +108,10 @@ FUNCTION int warp_min(int x) {
   ACROSS_LANES x = smaller(x, exchange(x, lanes));
   return x;
 }
+FUNCTION int warp_sum(int x) {
+  ACROSS_LANES x += exchange(x, lanes);
+  return x;
+}
 #endif
 
 template <int PER_LANE> FUNCTION int block_max(const LOCAL int* x) {
@@ -125,8 +129,7 @@ template <int PER_LANE> FUNCTION int block_min(const LOCAL int* x) {
 template <int PER_LANE> FUNCTION int block_sum(const LOCAL int* x) {
   int sum = 0;
   EACH sum += x[j];
-  ACROSS_LANES sum += exchange(sum, lanes);
-  return sum;
+  return warp_sum(sum);
 }
 
 FUNCTION bool is_finite(float x) { return magnitude(x) < as_float(0x7f800000); }

@@ -35,6 +35,7 @@ FUNCTION bool is_finite(double x) { return fabs(x) < as_double(0x7ff000000000000
 #define HAS_WARP_REDUCTIONS
 FUNCTION int warp_max(int x) { return __reduce_max_sync(~0u, x); }
 FUNCTION int warp_min(int x) { return __reduce_min_sync(~0u, x); }
+FUNCTION int warp_sum(int x) { return __reduce_add_sync(~0u, x); }
 #endif
 
 // The compiler cannot tell where an address from a table points, and would use generic loads.
