@@ -18,7 +18,7 @@ from ..fusion.trace import Program, Variant, not_implied
 from . import storage
 from .elements import Place, as_spilled, iteration, spill_type
 from .ir import TYPES, Function, Value, Variable, constant, i64
-from .schedule import Loop, Schedule
+from .schedule import SIGN_BIT, Loop, Schedule, flips_sign, operand
 from .tiling import LINE, Tiling, lines_to_fetch
 
 #: Totals are summed in this many lanes on every CPU, so that all add in the same order.
@@ -28,6 +28,22 @@ REGISTERS = 4
 _INFINITY = 0x7F800000
 #: What each reduction starts from.
 _IDENTITIES = {"block_max": -(2**31), "block_min": 2**31 - 1, "block_sum": 0}
+
+
+def _root_of_test(node: Node) -> Node | None:
+    """Return x if the node is finite wherever x² is, since one multiply-add tests that.
+
+    That holds for x² itself, and for x times a constant that is not huge.
+    """
+    if node.op != "mul":
+        return None
+    x, factor = node.args
+    return x if node.is_square or (factor.op == "constant" and abs(factor.detail) < 2**60) else None
+
+
+def _probe_kind(node: Node) -> tuple[str, bool]:
+    """The dtype of the sum that tests a value, and whether it is a sum of squares."""
+    return node.dtype, _root_of_test(node) is not None
 
 
 @dataclass
@@ -94,7 +110,9 @@ class Blocks:
         #: Squares are added before rounding, so they are kept from terms that could hide an overflow.
         self.probes = {
             kind: f.variable(constant(0, TYPES[kind[0]], context.lanes))
-            for kind in dict.fromkeys((node.dtype, node.is_square) for node in program.assumed)
+            for kind in dict.fromkeys(
+                _probe_kind(it) for loop in schedule.loops for it in loop.probes
+            )
         }
 
     def emit(self, otherwise: str = "") -> None:
@@ -156,10 +174,13 @@ class Blocks:
                 value = f.operation(node, [self._block_operand(arg) for arg in node.args])
             self.per_block[node] = value
 
+    def _is_unsigned(self, reduction: Node) -> bool:
+        return reduction in self.schedule.finite_via_max or flips_sign(reduction)
+
     def _pick(self, reduction: Node, *operands: Value) -> Value:
         if reduction.op == "block_sum":
             return self.f.binary("add", *operands)
-        name = "umax" if reduction in self.schedule.finite_via_max else f"s{reduction.op[-3:]}"
+        name = "umax" if self._is_unsigned(reduction) else f"s{reduction.op[-3:]}"
         return functools.reduce(functools.partial(self.f.intrinsic, name), operands)
 
     def _loop(self, loop: Loop, lines: Sequence[tuple[str, int]]) -> None:
@@ -184,7 +205,7 @@ class Blocks:
                     place.windows[node] = f.at(context.tables[node], TYPES[node.dtype], start)
             extremes = {}
             for node in loop.reductions:
-                first = 0 if node in self.schedule.finite_via_max else _IDENTITIES[node.op]
+                first = 0 if self._is_unsigned(node) else _IDENTITIES[node.op]
                 extremes[node] = f.variable(constant(first, "i32", context.lanes))
             switches = loop.switches if self.tuned else []
             for outcomes in f.cases([scalars[node] for node in switches]):
@@ -195,7 +216,8 @@ class Blocks:
         for node, pointer in results.items():
             places = [f.at(pointer, "i32", i64(context.lanes * at)) for at in range(self.count)]
             registers = [f.load(at, "i32", context.lanes) for at in places]
-            self.per_block[node] = f.reduce_each(registers, functools.partial(self._pick, node))
+            result = f.reduce_each(registers, functools.partial(self._pick, node))
+            self.per_block[node] = f.binary("xor", result, SIGN_BIT) if flips_sign(node) else result
 
     def _elements(
         self,
@@ -219,10 +241,12 @@ class Blocks:
             for name, line in lines[offset // self.context.lanes :: REGISTERS]:  # Not in a burst.
                 f.prefetch(self.place.element(name, ahead), line)
             for node, extreme in extremes.items():
-                extreme.set(self._pick(node, value(node.args[0]), extreme.get()))
+                extreme.set(self._pick(node, value(operand(node)), extreme.get()))
             for node in probes:
-                probe = self.probes[node.dtype, node.is_square]
-                if node.op == "mul":  # It may be scaled to the verge of overflow.
+                probe = self.probes[_probe_kind(node)]
+                if (root := _root_of_test(node)) is not None:
+                    probe.set(f.intrinsic("fmuladd", value(root), value(root), probe.get()))
+                elif node.op == "mul":  # It may be scaled to the verge of overflow.
                     add(probe, node)
                 elif node in waiting:  # One multiply-add tests two registers.
                     probe.set(f.intrinsic("fmuladd", waiting.pop(node), value(node), probe.get()))

@@ -73,6 +73,8 @@ def _evaluator(
             return f.binary("icmp slt", f.count_from(index, lanes), limit)
         if (chosen := node.branch(outcomes)) is not None:
             return value(chosen)
+        if node.op == "select" and node.args[0] in place.schedule.always_true:
+            return value(node.args[1])
         if f.extension == "avx512" and (code := place.schedule.sole_code(node, stage)) is not None:
             element = place.kernel.buffers[code.detail].element
             return storage.look_up(f, place.element(code.detail, index), element, table(node, code))
@@ -126,6 +128,14 @@ def iteration(
     narrow: dict[str, list[Value]] = {
         n: [] for n in stores if storage.BITS[buffers[n].element] < 32
     }
+
+    def backup(name: str, at: Value, count: int) -> list[tuple[Value, Value]]:
+        """The write that saves a buffer's old elements, if its store may have to be undone."""
+        if name not in place.backups:
+            return []
+        old = storage.raw(f, place.element(name, at), buffers[name].element, count)
+        return [(place.element(name, at, place.backups[name]), old)]
+
     for offset in range(0, width, place.lanes):
         at = f.binary("add", index, offset)
         value = _evaluator(place, loop.stage, at, f.binary("add", lane, offset), outcomes)
@@ -135,17 +145,14 @@ def iteration(
             (place.spill_slot(node, at)[0], as_spilled(f, value(node))) for node in loop.spills
         ]
         for name, node in stores.items():
-            if name in place.backups:
-                old = storage.raw(f, place.element(name, at), buffers[name].element, place.lanes)
-                writes.append((place.element(name, at, place.backups[name]), old))
             if name in narrow:
                 narrow[name].append(value(node))
             else:
-                writes.append((place.element(name, at), value(node)))
+                writes += [*backup(name, at, place.lanes), (place.element(name, at), value(node))]
         for pointer, x in writes:
             f.store(pointer, x)
     for name, parts in narrow.items():
         clamps = coded[name][1] if name in coded else []
-        f.store(
-            place.element(name, index), storage.narrowed(f, buffers[name].element, parts, clamps)
-        )
+        new = storage.narrowed(f, buffers[name].element, parts, clamps)
+        for pointer, x in [*backup(name, index, width), (place.element(name, index), new)]:
+            f.store(pointer, x)

@@ -1,15 +1,32 @@
 """Which of a program's loops computes, keeps and stores each value."""
 
+import collections
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ...core.kernels.kernel import Kernel
 from ..fusion.graph import REDUCTIONS, Level, Node
-from ..fusion.trace import Program, needed_for
+from ..fusion.trace import Program, Variant, needed_for
 
 #: A loop has a form for each outcome of this many conditions, and blends for any others.
 _SWITCHES = 2
+SIGN_BIT = -(2**31)
+
+
+def _is_constant(node: Node, value: float) -> bool:
+    return node.op == "constant" and node.detail == value
+
+
+def flips_sign(reduction: Node) -> bool:
+    """Whether it is the maximum of x ^ SIGN_BIT, which the unsigned maximum of x gives for less."""
+    (x,) = reduction.args
+    return reduction.op == "block_max" and x.op == "xor" and _is_constant(x.args[1], SIGN_BIT)
+
+
+def operand(reduction: Node) -> Node:
+    """The value that a loop reduces."""
+    return reduction.args[0].args[0] if flips_sign(reduction) else reduction.args[0]
 
 
 @dataclass
@@ -29,7 +46,7 @@ class Loop:
 
     @property
     def results(self) -> list[Node]:
-        operands = [reduction.args[0] for reduction in self.reductions]
+        operands = map(operand, self.reductions)
         return [*self.spills, *self.stores.values(), *operands, *self.probes, *self.totals.values()]
 
     @property
@@ -53,16 +70,27 @@ class Schedule:
         # processor to overlap with the next. Two shorter loops run faster.
         long = any(node.op == "div" and node.level == Level.LANE for node in needed_for(reductions))
         self.stages = program.stages(split=long)
+        if program.form > Variant.GENERAL:
+            self._postpone_totals(program)
         self.loops = [Loop(stage) for stage in range(max(self.stages.values()) + 1)]
         for node in reductions:
             self.loops[self.stages[node] - 1].reductions.append(node)
-        #: The largest bit pattern of a root tells whether all are finite, and costs nothing more.
-        #: The greater of two roots is one too. Were it negative, the check would merely fail.
+        #: Block maxima of values that are never negative, whose bits also show whether all are finite.
+        #: A "max" is that of two roots. If one were negative, the block would only take a slower form.
         self.finite_via_max = {
             node: root
             for node in reductions
             if node.op == "block_max" and node.args[0].op == "bitcast"
-            if (root := node.args[0].args[0]).op in ("sqrt", "max") and root in set(program.assumed)
+            if (root := node.args[0].args[0]).op in ("sqrt", "abs", "max")
+            and root in set(program.assumed)
+        }
+        positive = {_uncast(node.args[0]) for node in program.positive}
+        #: The tests that a root is above zero, where the program assumes that anyway.
+        self.always_true = {
+            node
+            for node in program.nodes
+            if node.op == "gt" and _is_constant(node.args[1], 0)
+            if node.args[0].op == "sqrt" and node.args[0] in positive
         }
         for node in program.assumed:
             if node not in set(self.finite_via_max.values()):
@@ -83,6 +111,19 @@ class Schedule:
                 if self.is_spilled(node, loop.stage):
                     home = self.loops[self.stages[node]]
                     home.spills = list(dict.fromkeys([*home.spills, node]))
+
+    def _postpone_totals(self, program: Program) -> None:
+        """Compute the totals in the shortest loop that can, which has registers to spare for them."""
+        others = set(needed_for([*program.stores.values(), *program.assumed, *program.positive]))
+        own = [it for it in needed_for(program.totals) if it not in others]
+        if not own or any(it.op in REDUCTIONS for it in own):
+            return
+        lengths = collections.Counter(self.stages[it] for it in others if it.level == Level.LANE)
+        ready = max(self.stages[it] for it in own)
+        stage = min(
+            (it for it in lengths if it >= ready), key=lambda it: (lengths[it], it), default=ready
+        )
+        self.stages |= {it: stage for it in own if it.level == Level.LANE and it.op != "load"}
 
     def is_spilled(self, node: Node, stage: int) -> bool:
         """Whether this loop gets the value from an earlier one. Loads and casts are redone."""

@@ -33,6 +33,12 @@ def load(f: Function, pointer: Value, element: str, width: int) -> Value:
         return f.load(pointer, TYPES[element], width)
     if element == "float16":
         return f.cast("fpext", f.load(pointer, "half", width), "float")
+    if element == "bfloat16" and f.extension == "avx2" and width == 8:
+        # The load fills both halves of the register, so that one shuffle of bytes widens them.
+        both = f.shuffle(f.load(pointer, "i8", 16), [*range(16)] * 2)
+        order = integers([(0x0100 + 0x0202 * n) << 16 | 0x8080 for n in range(8)])
+        operands = both, f.cast("bitcast", order, "i8", 32)
+        return f.cast("bitcast", f.x86("pshuf.b", operands, "i8", 32), "float", 8)
     if element == "bfloat16":
         wide = f.cast("zext", f.load(pointer, "i16", width), "i32")
         return f.cast("bitcast", f.binary("shl", wide, 16), "float")
@@ -104,6 +110,11 @@ def narrowed(
     """Registers of values as they are stored in under 32 bits. Codes take a min or max first."""
     if element == "float16":
         return f.cast("fptrunc", f.join(parts), "half")
+    if element == "bfloat16" and f.extension == "avx512" and len(parts) % 2 == 0:
+        # One shuffle takes the upper halves of two registers.
+        halves = [f.cast("bitcast", part, "i16", 32) for part in parts]
+        joined = [f.join(halves[at : at + 2]) for at in range(0, len(parts), 2)]
+        return f.join([f.shuffle(pair, range(1, 64, 2)) for pair in joined])
     if element == "bfloat16":
         return f.cast("trunc", f.binary("lshr", f.cast("bitcast", f.join(parts), "i32"), 16), "i16")
     signed = not element.startswith("u")

@@ -30,10 +30,11 @@ def tiling_for(kernel: Kernel, program: Program, target: Target) -> Tiling:
         return Tiling(kernel.block, 2048)  # One stream alone has to keep memory busy.
     if not kernel.blockwise:
         return Tiling(kernel.block, 448)
-    # More blocks share the cost of the arithmetic on them, but crowd the first-level cache. That
-    # pays only for short blocks, in a program whose time goes on arithmetic and not on memory.
-    long = kernel.block < 256 and len(Schedule(program, kernel).loops) > 2
-    group = 1024 if long else 512
+    # A larger group amortizes the per-block arithmetic, but takes more of the first-level cache.
+    # That pays in a kernel bound by arithmetic: one of several loops, and short blocks or few bytes.
+    bits = sum(BITS[it.element] for it in kernel.buffers.values() if it.per == "element")
+    has_many_loops = len(Schedule(program, kernel).loops) > 2
+    group = 1024 if has_many_loops and (kernel.block < 256 or bits <= 48) else 512
     if not target.cpu.startswith("znver"):  # Measured on Skylake, whose first-level cache is small.
         return Tiling(group, group + 128)
     # Measured on Zen 5, which gets through a group before memory has answered, and on Zen 3.
