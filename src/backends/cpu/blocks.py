@@ -1,9 +1,9 @@
 """The vector loops that run a program over a few consecutive blocks.
 
-Each loop hands values to later ones through buffers on the stack. Between loops, the arithmetic
-that is done once per block runs for all the blocks at once, as one short vector.
+Each loop passes values to later ones through buffers on the stack. Between loops, the per-block
+arithmetic runs for all of the group's blocks at once, as one short vector.
 
-Roots and quotients use the processor's own instructions: Newton's method is slower, and even wrong
+Roots and quotients use the processor's own instructions: Newton's method is slower, and even inexact
 bit tricks would save only 6% of an int8 step on Skylake. Overlapping the loops of successive blocks,
 or keeping arrays in huge pages, gains nothing.
 """
@@ -16,14 +16,14 @@ from ...core.kernels.kernel import Kernel
 from ..fusion.graph import REDUCTIONS, Level, Node
 from ..fusion.trace import Program, Variant, not_implied
 from . import storage
-from .elements import Place, as_spilled, iteration, spill_type
+from .elements import BlockMemory, as_spilled, iteration, spill_type
+from .grouping import LINE, Grouping, lines_to_fetch
 from .ir import TYPES, Function, Value, Variable, constant, i64
 from .schedule import SIGN_BIT, Loop, Schedule, flips_sign, operand
-from .tiling import LINE, Tiling, lines_to_fetch
 
 #: Totals are summed in this many lanes on every CPU, so that all add in the same order.
 TOTAL_LANES = 16
-#: Registers per iteration. The codes of four fill one.
+#: The registers of float32 that one iteration computes. The int8 codes of four fill one register.
 REGISTERS = 4
 _INFINITY = 0x7F800000
 #: What each reduction starts from.
@@ -41,33 +41,33 @@ def _root_of_test(node: Node) -> Node | None:
     return x if node.is_square or (factor.op == "constant" and abs(factor.detail) < 2**60) else None
 
 
-def _probe_kind(node: Node) -> tuple[str, bool]:
+def _finite_sum_kind(node: Node) -> tuple[str, bool]:
     """The dtype of the sum that tests a value, and whether it is a sum of squares."""
     return node.dtype, _root_of_test(node) is not None
 
 
 @dataclass
-class Context:
-    """What the loop over tensors provides."""
+class LoopContext:
+    """The values that the loop over tensors provides to the loops over blocks."""
 
     f: Function
     kernel: Kernel
     #: Elements that are computed at a time.
     lanes: int
-    tiling: Tiling
+    grouping: Grouping
     uniforms: dict[Node, Value] = field(default_factory=dict)
     tables: dict[Node, Value] = field(default_factory=dict)
     totals: list[Variable] = field(default_factory=list)
-    #: Tiles with values that were worked out for whole blocks beforehand, once for each row.
+    #: Stack arrays of values that depend only on the row, filled before a group of blocks runs.
     by_row: dict[Node, Value] = field(default_factory=dict)
 
 
-class Blocks:
+class BlockLoops:
     """Generates `program` for `count` blocks, the first of which `pointers` point at."""
 
     def __init__(
         self,
-        context: Context,
+        context: LoopContext,
         program: Program,
         pointers: Mapping[str, Value],
         count: int,
@@ -78,27 +78,29 @@ class Blocks:
         f, kernel = self.f, self.kernel = context.f, context.kernel
         self.context, self.program, self.count, self.key = context, program, count, key
         self.schedule = schedule = Schedule(program, kernel)
-        #: The general form seldom runs, so it is kept quick to compile.
-        self.tuned = program.form > Variant.GENERAL
-        self.width = REGISTERS * context.lanes if self.tuned else TOTAL_LANES
+        #: Whether to unroll and prefetch. The general variant seldom runs, and is kept quick to compile.
+        self.is_fast = program.variant > Variant.GENERAL
+        self.width = REGISTERS * context.lanes if self.is_fast else TOTAL_LANES
         self.per_block: dict[Node, Value] = {}
-        #: Where a block reads the tables of noise. A program has one such value at most.
+        #: The offset at which a block reads the tables of noise. A program has one at most.
         self.window = [node.args[0] for node in program.nodes if node.op == "position"]
         size, slots = count * kernel.block, schedule.slots()
         room = {
             slot: f.allocate(spill_type(slot[0]), size) for slot in dict.fromkeys(slots.values())
         }
-        #: The bytes of each buffer that is updated before the assumptions are checked.
-        self.early = {
+        #: The bytes to back up, of each buffer that is overwritten before the assumptions are checked.
+        self.backup_bytes = {
             name: size * storage.BITS[kernel.buffers[name].element] // 8
             for loop in schedule.loops[: schedule.check + 1]
             for name in loop.stores
             if kernel.buffers[name].access == "update"
         }
-        backups = {name: f.allocate("i8", early) for name, early in self.early.items()}
+        backups = {name: f.allocate("i8", length) for name, length in self.backup_bytes.items()}
         spills = {node: room[slot] for node, slot in slots.items()}
-        self.place = Place(f, kernel, schedule, context.lanes, pointers, backups, spills, left)
-        self.place.by_row = context.by_row if self.tuned else {}
+        self.memory = BlockMemory(
+            f, kernel, schedule, context.lanes, pointers, backups, spills, left
+        )
+        self.memory.by_row = context.by_row if self.is_fast else {}
         self.sums = {
             number: [
                 f.variable(constant(0, TYPES[node.dtype], context.lanes))
@@ -107,53 +109,54 @@ class Blocks:
             for loop in schedule.loops
             for number, node in loop.totals.items()
         }
-        #: Squares are added before rounding, so they are kept from terms that could hide an overflow.
-        self.probes = {
+        #: Running sums, which are finite only if all their terms are. Squares have one of their own:
+        #: a multiply-add does not round them, so a negative sum could hide their overflow.
+        self.finite_sums = {
             kind: f.variable(constant(0, TYPES[kind[0]], context.lanes))
             for kind in dict.fromkeys(
-                _probe_kind(it) for loop in schedule.loops for it in loop.probes
+                _finite_sum_kind(it) for loop in schedule.loops for it in loop.finite_tests
             )
         }
 
     def emit(self, otherwise: str = "") -> None:
-        """Jumps to the label `otherwise`, with nothing changed, if an assumption fails."""
+        """Emit the loops. If an assumption fails, they undo their stores and jump to `otherwise`."""
         f, loops = self.f, self.schedule.loops
         for name in self.program.nonzero:
-            codes = self.place.pointers[name], self.kernel.buffers[name].element
+            codes = self.memory.pointers[name], self.kernel.buffers[name].element
             size = self.count * self.kernel.block
-            f.unless(storage.none_is_zero(f, *codes, size, self.context.lanes), otherwise)
+            f.jump_unless(storage.none_is_zero(f, *codes, size, self.context.lanes), otherwise)
         for name, buffer in self.kernel.buffers.items():
             if buffer.per == "block":
-                f.prefetch(self.place.pointers[name], LINE)
+                f.prefetch(self.memory.pointers[name], LINE)
         fetches = lines_to_fetch(self.kernel, loops, self.width)
         for loop in loops:
             self._block_arithmetic(loop.stage)
             if loop.results:
-                self._loop(loop, fetches[loop.stage] if self.tuned else [])
+                self._loop(loop, fetches[loop.stage] if self.is_fast else [])
             if loop.stage == self.schedule.check:
                 self._check(otherwise)
         for name, node in self.program.stores.items():
             if self.kernel.buffers[name].per == "block":
-                f.store(self.place.pointers[name], self._block_operand(node))
+                f.store(self.memory.pointers[name], self._block_operand(node))
         for number, parts in self.sums.items():
             x, total = f.join([part.get() for part in parts]), self.context.totals[number]
             wide = x if x.element == "double" else f.cast("fpext", x, "double")
             total.set(f.binary("fadd", total.get(), wide))
 
     def _check(self, otherwise: str) -> None:
-        f, place = self.f, self.place
+        f, memory = self.f, self.memory
         tests = [
             f.binary("icmp uge", self.per_block[n], _INFINITY) for n in self.schedule.finite_via_max
         ]
         tests += [f.binary("icmp sle", self.per_block[n], 0) for n in self.program.positive]
-        for probe in self.probes.values():  # A sum that met a NaN or an infinity stays one.
-            zero = f.binary("fsub", probe.get(), probe.get())
+        for total in self.finite_sums.values():  # A sum that met a NaN or an infinity stays one.
+            zero = f.binary("fsub", total.get(), total.get())
             tests.append(f.binary("fcmp uno", zero, zero))
         failures = [f.call(f"llvm.vector.reduce.or.{test.suffix}", [test], "i1") for test in tests]
         with f.when(functools.reduce(functools.partial(f.binary, "or"), failures)):
-            for name, size in self.early.items():
-                f.copy(place.pointers[name], place.backups[name], i64(size))
-            f.leave(otherwise)
+            for name, size in self.backup_bytes.items():
+                f.copy(memory.pointers[name], memory.backups[name], i64(size))
+            f.jump_out(otherwise)
 
     def _block_operand(self, node: Node) -> Value:
         if node.level == Level.UNIFORM:
@@ -167,7 +170,7 @@ class Blocks:
                 continue
             if node.op == "load":
                 element = self.kernel.buffers[node.detail].element
-                value = storage.load(f, self.place.pointers[node.detail], element, self.count)
+                value = storage.load(f, self.memory.pointers[node.detail], element, self.count)
             elif node.op == "block_key":
                 value = f.count_from(self.key, self.count)
             else:
@@ -184,7 +187,7 @@ class Blocks:
         return functools.reduce(functools.partial(self.f.intrinsic, name), operands)
 
     def _loop(self, loop: Loop, lines: Sequence[tuple[str, int]]) -> None:
-        f, context, place = self.f, self.context, self.place
+        f, context, memory = self.f, self.context, self.memory
         columns = {
             node: f.variable(as_spilled(f, self.per_block[node]))
             for node in [*loop.needs, *self.window]
@@ -198,16 +201,16 @@ class Blocks:
             for node, column in columns.items():
                 x = f.load(f.at(column.pointer, column.element, block), column.element)
                 scalars[node] = f.binary("icmp ne", x, 0) if node.dtype == "bool" else x
-            place.fixed = splats | {n: f.splat(scalars[n], context.lanes) for n in columns}
+            memory.fixed = splats | {n: f.splat(scalars[n], context.lanes) for n in columns}
             for node in loop.needs:
                 if node.level == Level.POSITION:
                     start = f.cast("zext", scalars[self.window[0]], "i64")
-                    place.windows[node] = f.at(context.tables[node], TYPES[node.dtype], start)
+                    memory.windows[node] = f.at(context.tables[node], TYPES[node.dtype], start)
             extremes = {}
             for node in loop.reductions:
                 first = 0 if self._is_unsigned(node) else _IDENTITIES[node.op]
                 extremes[node] = f.variable(constant(first, "i32", context.lanes))
-            switches = loop.switches if self.tuned else []
+            switches = loop.switches if self.is_fast else []
             for outcomes in f.cases([scalars[node] for node in switches]):
                 self._elements(loop, block, dict(zip(switches, outcomes)), extremes, lines)
             for node, extreme in extremes.items():
@@ -228,7 +231,7 @@ class Blocks:
         lines: Sequence[tuple[str, int]],
     ) -> None:
         f, unknown = self.f, set(not_implied(self.program.assumed, outcomes))
-        probes = [node for node in loop.probes if node in unknown]
+        finite_tests = [node for node in loop.finite_tests if node in unknown]
         waiting: dict[Node, Value] = {}
 
         def gather(value: Callable[[Node], Value], offset: int) -> None:
@@ -238,18 +241,18 @@ class Blocks:
                 else:
                     variable.set(f.binary("fadd", variable.get(), value(node)))
 
-            for name, line in lines[offset // self.context.lanes :: REGISTERS]:  # Not in a burst.
-                f.prefetch(self.place.element(name, ahead), line)
+            for name, line in lines[offset // self.context.lanes :: REGISTERS]:  # Spread out.
+                f.prefetch(self.memory.element(name, ahead), line)
             for node, extreme in extremes.items():
                 extreme.set(self._pick(node, value(operand(node)), extreme.get()))
-            for node in probes:
-                probe = self.probes[_probe_kind(node)]
+            for node in finite_tests:
+                total = self.finite_sums[_finite_sum_kind(node)]
                 if (root := _root_of_test(node)) is not None:
-                    probe.set(f.intrinsic("fmuladd", value(root), value(root), probe.get()))
-                elif node.op == "mul":  # It may be scaled to the verge of overflow.
-                    add(probe, node)
+                    total.set(f.intrinsic("fmuladd", value(root), value(root), total.get()))
+                elif node.op == "mul":  # It may be near overflow, so a product would fail.
+                    add(total, node)
                 elif node in waiting:  # One multiply-add tests two registers.
-                    probe.set(f.intrinsic("fmuladd", waiting.pop(node), value(node), probe.get()))
+                    total.set(f.intrinsic("fmuladd", waiting.pop(node), value(node), total.get()))
                 else:
                     waiting[node] = value(node)
             for number, node in loop.totals.items():
@@ -258,5 +261,5 @@ class Blocks:
         first = f.binary("mul", block, self.kernel.block)
         with f.loop(self.kernel.block, self.width) as lane:
             index = f.binary("add", first, lane)
-            ahead = f.binary("add", index, self.context.tiling.ahead)
-            iteration(self.place, loop, index, lane, self.width, outcomes, gather)
+            ahead = f.binary("add", index, self.context.grouping.ahead)
+            iteration(self.memory, loop, index, lane, self.width, outcomes, gather)

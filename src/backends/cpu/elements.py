@@ -12,16 +12,17 @@ from .schedule import Loop, Schedule
 
 
 @dataclass
-class Place:
-    """Where the operands of one block's iterations are."""
+class BlockMemory:
+    """Where the iterations over one block find their operands."""
 
     f: Function
     kernel: Kernel
     schedule: Schedule
     lanes: int
-    #: By buffer name: the elements, and room for their old values if a store may be undone.
+    #: By buffer name: its elements, and the backup of their old values if a store may be undone.
     pointers: Mapping[str, Value]
     backups: Mapping[str, Value]
+    #: The stack array of each value that one loop passes to a later one.
     spills: Mapping[Node, Value]
     #: How many elements are valid.
     length: Value
@@ -45,46 +46,51 @@ def spill_type(dtype: str) -> str:
 
 
 def as_spilled(f: Function, x: Value) -> Value:
-    """A truth value takes a byte."""
+    """Return a value as it is kept on the stack, where a boolean takes a byte."""
     return f.cast("sext", x, "i8") if x.element == "i1" else x
 
 
 def _evaluator(
-    place: Place, stage: int, index: Value, lane: Value, outcomes: Mapping[Node, bool]
+    memory: BlockMemory, stage: int, index: Value, lane: Value, outcomes: Mapping[Node, bool]
 ) -> Callable[[Node], Value]:
-    """Generates values on demand, for the elements at `index` in the group and `lane` in the block."""
-    f, lanes, values = place.f, place.lanes, dict(place.fixed)
+    """Return a function that emits a node's register at `index` in the group and `lane` in the block."""
+    f, lanes, values = memory.f, memory.lanes, dict(memory.fixed)
 
     def compute(node: Node) -> Value:
         if node.level == Level.POSITION:
             element = TYPES[node.dtype]
-            return f.load(f.at(place.windows[node], element, lane), element, lanes)
-        if node in place.by_row:
+            return f.load(f.at(memory.windows[node], element, lane), element, lanes)
+        if node in memory.by_row:
             element = TYPES[node.dtype]
-            return f.load(f.at(place.by_row[node], element, index), element, lanes)
-        if place.schedule.is_spilled(node, stage):
-            x = f.load(*place.spill_slot(node, index), lanes)
+            return f.load(f.at(memory.by_row[node], element, index), element, lanes)
+        if memory.schedule.is_spilled(node, stage):
+            x = f.load(*memory.spill_slot(node, index), lanes)
             return f.binary("icmp ne", x, 0) if node.dtype == "bool" else x
         if node.op == "load":
-            element = place.kernel.buffers[node.detail].element
-            return storage.load(f, place.element(node.detail, index), element, lanes)
+            element = memory.kernel.buffers[node.detail].element
+            return storage.load(f, memory.element(node.detail, index), element, lanes)
         if node.op == "valid":
-            limit = f.splat(f.cast("trunc", place.length, "i32"), lanes)
+            limit = f.splat(f.cast("trunc", memory.length, "i32"), lanes)
             return f.binary("icmp slt", f.count_from(index, lanes), limit)
         if (chosen := node.branch(outcomes)) is not None:
             return value(chosen)
-        if node.op == "select" and node.args[0] in place.schedule.always_true:
+        if node.op == "select" and node.args[0] in memory.schedule.always_true:
             return value(node.args[1])
-        if f.extension == "avx512" and (code := place.schedule.sole_code(node, stage)) is not None:
-            element = place.kernel.buffers[code.detail].element
-            return storage.look_up(f, place.element(code.detail, index), element, table(node, code))
+        if (
+            f.extension == "avx512"
+            and (code := memory.schedule.packed_input(node, stage)) is not None
+        ):
+            element = memory.kernel.buffers[code.detail].element
+            return storage.look_up(
+                f, memory.element(code.detail, index), element, table(node, code)
+            )
         return f.operation(node, list(map(value, node.args)))
 
     @functools.cache
     def table(node: Node, code: Node) -> Value:
-        """Its value for all sixteen codes, which an iteration's registers then share."""
+        """Return the node's value for each of sixteen codes, as a table for `look_up`."""
         if node is code:
-            return storage.every_code(place.kernel.buffers[code.detail].element)
+            return storage.every_code(memory.kernel.buffers[code.detail].element)
         if node.level != Level.LANE:
             return values[node]
         return f.operation(node, [table(arg, code) for arg in node.args])
@@ -98,7 +104,7 @@ def _evaluator(
 
 
 def _unclamped(node: Node, schedule: Schedule, stage: int) -> tuple[Node, list[tuple[str, int]]]:
-    """A code, and the clamps to apply to it, which are cheaper once it has been narrowed."""
+    """Split a code into its value and its clamps, which are cheaper after narrowing to bytes."""
     clamps: list[tuple[str, int]] = []
     while node.op in ("min", "max") and node.args[1].op == "constant":
         if schedule.is_spilled(node, stage):
@@ -109,7 +115,7 @@ def _unclamped(node: Node, schedule: Schedule, stage: int) -> tuple[Node, list[t
 
 
 def iteration(
-    place: Place,
+    memory: BlockMemory,
     loop: Loop,
     index: Value,
     lane: Value,
@@ -118,9 +124,9 @@ def iteration(
     gather: Callable[[Callable[[Node], Value], int], None],
 ) -> None:
     """Compute and store `width` elements. `gather` is given each register's values and offset."""
-    f, buffers = place.f, place.kernel.buffers
+    f, buffers = memory.f, memory.kernel.buffers
     coded = {
-        n: _unclamped(x, place.schedule, loop.stage)
+        n: _unclamped(x, memory.schedule, loop.stage)
         for n, x in loop.stores.items()
         if storage.is_code(buffers[n].element)
     }
@@ -131,28 +137,28 @@ def iteration(
 
     def backup(name: str, at: Value, count: int) -> list[tuple[Value, Value]]:
         """The write that saves a buffer's old elements, if its store may have to be undone."""
-        if name not in place.backups:
+        if name not in memory.backups:
             return []
-        old = storage.raw(f, place.element(name, at), buffers[name].element, count)
-        return [(place.element(name, at, place.backups[name]), old)]
+        old = storage.raw(f, memory.element(name, at), buffers[name].element, count)
+        return [(memory.element(name, at, memory.backups[name]), old)]
 
-    for offset in range(0, width, place.lanes):
+    for offset in range(0, width, memory.lanes):
         at = f.binary("add", index, offset)
-        value = _evaluator(place, loop.stage, at, f.binary("add", lane, offset), outcomes)
+        value = _evaluator(memory, loop.stage, at, f.binary("add", lane, offset), outcomes)
         gather(value, offset)
-        # Nothing is written until all is read: a spilled value may take a dead one's place.
+        # Writes come after all reads, since a spilled value may reuse the slot of one that is read.
         writes = [
-            (place.spill_slot(node, at)[0], as_spilled(f, value(node))) for node in loop.spills
+            (memory.spill_slot(node, at)[0], as_spilled(f, value(node))) for node in loop.spills
         ]
         for name, node in stores.items():
             if name in narrow:
                 narrow[name].append(value(node))
             else:
-                writes += [*backup(name, at, place.lanes), (place.element(name, at), value(node))]
+                writes += [*backup(name, at, memory.lanes), (memory.element(name, at), value(node))]
         for pointer, x in writes:
             f.store(pointer, x)
     for name, parts in narrow.items():
         clamps = coded[name][1] if name in coded else []
         new = storage.narrowed(f, buffers[name].element, parts, clamps)
-        for pointer, x in [*backup(name, index, width), (place.element(name, index), new)]:
+        for pointer, x in [*backup(name, index, width), (memory.element(name, index), new)]:
             f.store(pointer, x)

@@ -1,7 +1,7 @@
 """Factored buffers. The loops over blocks see each as a tile on the stack, with an entry per element.
 
 A tile that is read is filled before a group of blocks runs, and one that is written is added up
-afterwards, both a row's part at a time. So nothing is divided or gathered for an element.
+afterwards. Both go row by row, so no element needs a division or a gather to find its entry.
 """
 
 import math
@@ -12,9 +12,9 @@ from ...core.arrays import ITEM_BYTES, ceil_div
 from ...core.kernels.kernel import Buffer, Kernel, MatrixShape
 from ..fusion.graph import Level, Node
 from ..fusion.trace import Program, needed_for
-from .blocks import TOTAL_LANES, Context
+from .blocks import TOTAL_LANES, LoopContext
+from .grouping import CHUNK
 from .ir import TYPES, Function, Value, Variable, constant, i64
-from .tiling import CHUNK
 
 #: The fewest rows in a chunk that sums. Each chunk has its own sums of columns.
 _CHUNK_ROWS = 256
@@ -22,8 +22,8 @@ _CHUNK_ROWS = 256
 _FEW_ROWS = 32
 
 
-class Cells(NamedTuple):
-    """What the table has for a tensor after its buffers' addresses."""
+class MatrixFields(NamedTuple):
+    """The fields of a tensor's column in the table that follow its buffers' addresses."""
 
     rows: Value
     columns: Value
@@ -38,7 +38,7 @@ def _summed(kernel: Kernel, per: str) -> list[str]:
 
 
 def chunk_length(kernel: Kernel, matrix_shape: MatrixShape) -> int:
-    """Whole blocks. For sums they are whole rows too, and whole matrices if those have few rows."""
+    """Return a chunk's elements: whole blocks, and for sums whole rows, or whole matrices of few rows."""
     if not kernel.summed:
         return CHUNK
     rows, columns = matrix_shape
@@ -54,13 +54,13 @@ def workspace_words(kernel: Kernel, size: int, matrix_shape: MatrixShape) -> int
 
 
 def used_buffers(kernel: Kernel, programs: Sequence[Program]) -> dict[str, Buffer]:
-    """Any other would be fetched, or have its tile filled, for nothing."""
+    """Return the buffers that are loaded or written, so that no other is prefetched or tiled."""
     loaded = {node.detail for it in programs for node in it.nodes if node.op == "load"}
     return {n: it for n, it in kernel.buffers.items() if n in loaded or it.access != "read"}
 
 
 def _by_row(kernel: Kernel, program: Program) -> list[Node]:
-    """The quotients and roots that are the same throughout a row, but for those within others."""
+    """Return the outermost divisions and roots whose value is the same throughout a row."""
     same: set[Node] = set()
     for node in program.nodes:
         if node.op == "load":
@@ -81,8 +81,8 @@ class _Cursor(NamedTuple):
     column: Variable
 
 
-def _runs(f: Function, count: Value) -> Iterator[tuple[Value, int]]:
-    """The index and the width in a loop over whole vectors, and then in one over what is left."""
+def _vector_and_scalar_loops(f: Function, count: Value) -> Iterator[tuple[Value, int]]:
+    """Yield the index and width in a vector loop over `count`, and then in a scalar one for the rest."""
     whole = f.binary("and", count, -TOTAL_LANES)
     with f.span(i64(0), whole, TOTAL_LANES) as index:
         yield index, TOTAL_LANES
@@ -100,8 +100,8 @@ def _add_into(f: Function, pointer: Value, x: Value) -> None:
     f.store(pointer, f.binary("fadd", f.load(pointer, x.element, x.width), x))
 
 
-class Factors:
-    """Generates what one chunk, of elements [start, stop), does with its factored buffers."""
+class FactoredBuffers:
+    """Emits the reads and sums of factored buffers for one chunk, of the elements [start, stop)."""
 
     def __init__(
         self,
@@ -109,7 +109,7 @@ class Factors:
         kernel: Kernel,
         sources: Mapping[str, str],
         bases: Mapping[str, Value],
-        cells: Cells,
+        cells: MatrixFields,
         group: int,
         start: Value,
         stop: Value,
@@ -123,7 +123,7 @@ class Factors:
             for name, element in self.types.items()
             if sources.get(name, name) == name
         }
-        #: The entry, if any, that all of a tile holds.
+        #: For each tile that is read, the index of the one entry that fills it, or -1.
         self.filled = {name: f.variable(i64(-1)) for name in self.tiles if name not in sources}
         self.area = f.binary("mul", cells.rows, cells.columns)
         #: Whether each element has entries of its own, as in a 1 × 1 convolution.
@@ -138,7 +138,7 @@ class Factors:
         return self.f.at(self.bases[name], self.types[name], index)
 
     def _index(self, per: str, cursor: _Cursor) -> Value:
-        """The cursor's entry in such a buffer."""
+        """Return the index at the cursor, in a buffer with an entry per row, column or matrix."""
         f, matrix = self.f, cursor.matrix.get()
         if per == "row":
             return f.binary("add", f.binary("mul", matrix, self.cells.rows), cursor.row.get())
@@ -154,7 +154,7 @@ class Factors:
         after_row: Callable[[], None] = lambda: None,
         after_matrix: Callable[[], None] = lambda: None,
     ) -> None:
-        """Move over `count` elements, a part of a row at a time."""
+        """Advance the cursor by `count` elements, and call `part` for each stretch within one row."""
         f, offset = self.f, self.f.variable(i64(0))
         top = f.label()
         room = f.binary("sub", self.cells.columns, cursor.column.get())
@@ -170,10 +170,10 @@ class Factors:
                 after_matrix()
                 cursor.row.set(i64(0))
                 cursor.matrix.set(f.binary("add", cursor.matrix.get(), 1))
-        f.unless(f.binary("icmp eq", offset.get(), count), top)
+        f.jump_unless(f.binary("icmp eq", offset.get(), count), top)
 
     def pointers(self, count: Value) -> dict[str, Value]:
-        """Where the next `count` elements' values are read and written."""
+        """Return where the next `count` elements read or write each factored buffer."""
         f = self.f
         places = {name: f.variable(tile) for name, tile in self.tiles.items()}
         for (single,) in f.cases([self.single]):
@@ -187,9 +187,9 @@ class Factors:
         return {name: place.get() for name, place in places.items()}
 
     def tabulate(
-        self, program: Program, pointers: Mapping[str, Value], context: Context
+        self, program: Program, pointers: Mapping[str, Value], context: LoopContext
     ) -> dict[Node, Value]:
-        """Tiles of a group's slow values that depend on the row alone, from the tiles that are read."""
+        """Compute the group's `_by_row` values into tiles, once for a row where the group lies in one."""
         f, lanes, by_row = self.f, context.lanes, _by_row(self.kernel, program)
         tiles = {node: f.allocate(TYPES[node.dtype], self.group) for node in by_row}
 
@@ -219,7 +219,7 @@ class Factors:
         return tiles
 
     def _read_columns(self, name: str, count: Value) -> Value:
-        """Within one row, the buffer itself serves."""
+        """Return the next elements' column entries: the buffer itself within a row, or else a copy."""
         f, element, tile = self.f, self.types[name], self.tiles[name]
         cursor = _Cursor(*(f.variable(it.get()) for it in self.cursor))
         in_place = self._entry(name, self._index("column", cursor))
@@ -227,7 +227,7 @@ class Factors:
         def copy(offset: Value, length: Value) -> None:
             source = self._entry(name, self._index("column", cursor))
             target = f.at(tile, element, offset)
-            for index, width in _runs(f, length):
+            for index, width in _vector_and_scalar_loops(f, length):
                 x = f.load(f.at(source, element, index), element, width)
                 f.store(f.at(target, element, index), x)
 
@@ -237,7 +237,7 @@ class Factors:
         return f.select(wraps, tile, in_place)
 
     def _fill(self, name: str, count: Value) -> None:
-        """A row's or a matrix's entries. The tile is kept for as long as one entry lasts."""
+        """Fill a tile with row or matrix entries, unless it already holds the only one that is needed."""
         f, element, per = self.f, self.types[name], self.kernel.buffers[name].per
         span, passed = self.cells.columns, self.cursor.column.get()
         if per == "matrix":
@@ -257,7 +257,7 @@ class Factors:
             entry.set(f.binary("add", entry.get(), 1))
             offset.set(end.get())
             end.set(f.binary("add", end.get(), span))
-            f.unless(is_last, top)
+            f.jump_unless(is_last, top)
 
     def _slot(self, number: Value) -> Value:
         f = self.f
@@ -265,7 +265,7 @@ class Factors:
         return f.at(self.cells.workspace, "double", index)
 
     def _slots(self, start: Value) -> tuple[Value, Value]:
-        """For the chunk that starts there: the slot of an earlier matrix, and that of its own."""
+        """Return a chunk's two slots: for a matrix that began before `start`, and for its own matrices."""
         f = self.f
         own = f.binary("shl", f.binary("udiv", start, self.cells.chunk_length), 1)
         return self._slot(f.binary("sub", own, 1)), self._slot(own)
@@ -297,7 +297,7 @@ class Factors:
         return f.at(slot, "double", f.binary("add", before, len(self.matrices)))
 
     def advance(self, count: Value) -> None:
-        """Move past elements that have run, and add their values to the sums."""
+        """Advance past `count` elements that have been computed, and add their values to the sums."""
         f, matrix = self.f, self.cursor.matrix
         for (single,) in f.cases([self.single]):
             if single:
@@ -326,7 +326,7 @@ class Factors:
                 for name in self.columns
             }
             lanes = {name: f.variable(constant(0, "double", TOTAL_LANES)) for name in self.row_sums}
-            for index, width in _runs(f, length):
+            for index, width in _vector_and_scalar_loops(f, length):
                 at = f.binary("add", offset, index)
                 values = {
                     name: f.load(f.at(tile, self.types[name], at), self.types[name], width)
@@ -374,7 +374,7 @@ class Factors:
             f.store(self._entry(name, matrix), _as(f, x, self.types[name]))
         for name in self.columns:
             sums, first = self._column_sums(slot, name), f.binary("mul", matrix, self.kept)
-            for index, width in _runs(f, self.kept):
+            for index, width in _vector_and_scalar_loops(f, self.kept):
                 x = self._take(f.at(sums, "double", index), width)
                 f.store(
                     self._entry(name, f.binary("add", first, index)), _as(f, x, self.types[name])
@@ -397,7 +397,7 @@ class Factors:
                     if not continues:
                         total.set(own)
                         continue
-                    for index, width in _runs(f, self.slot_length):
+                    for index, width in _vector_and_scalar_loops(f, self.slot_length):
                         x = self._take(f.at(earlier, "double", index), width)
                         _add_into(f, f.at(total.get(), "double", index), x)
                     with f.when(f.binary("icmp sle", f.binary("sub", self.area, passed), length)):

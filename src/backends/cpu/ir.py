@@ -1,4 +1,4 @@
-"""Writing LLVM's textual IR: values, loops, and the vector form of each traced operation."""
+"""Writing LLVM's textual IR: values, loops, and the vector variant of each traced operation."""
 
 import contextlib
 import struct
@@ -52,7 +52,7 @@ class Function:
     """The body of one function."""
 
     def __init__(self, extension: str) -> None:
-        #: "avx2" or "avx512", if whole registers are to use instructions that only it has.
+        #: As `Target.extension`.
         self.extension = extension
         self.allocations: list[str] = []
         self.lines: list[str] = []
@@ -97,7 +97,7 @@ class Function:
         return self.call(f"llvm.{name}.{args[0].suffix}", args, args[0].element, args[0].width)
 
     def x86(self, name: str, args: Sequence[Value], element: str, width: int) -> Value:
-        """An instruction that AVX2 and AVX-512 both have, on whole registers."""
+        """Call an intrinsic that AVX2 and AVX-512 both have, on whole registers."""
         suffix = ".512" if self.extension == "avx512" else ""
         return self.call(f"llvm.x86.{self.extension}.{name}{suffix}", args, element, width)
 
@@ -109,7 +109,7 @@ class Function:
         return [self.shuffle(x, range(at, at + width)) for at in range(0, x.width, width)]
 
     def join(self, parts: Sequence[Value]) -> Value:
-        """One vector from equal ones, which number a power of two."""
+        """Concatenate vectors of one type. Their number must be a power of two."""
         if len(parts) == 1:
             return parts[0]
         low, high = self.join(parts[: len(parts) // 2]), self.join(parts[len(parts) // 2 :])
@@ -117,7 +117,7 @@ class Function:
         return self.let(f"shufflevector {low}, {high}, {lanes}", low.element, lanes.width)
 
     def reduce_each(self, parts: Sequence[Value], pick: Callable[[Value, Value], Value]) -> Value:
-        """A lane for each vector, which `pick` has reduced. Neighbours share their shuffles."""
+        """Reduce each vector with `pick`, into one lane of the result. Pairs share their shuffles."""
         count = len(parts)
         while len(parts) * parts[0].width > count:
             pairs = [self.join(parts[at : at + 2]) for at in range(0, len(parts), 2)]
@@ -166,49 +166,49 @@ class Function:
         variable.set(initial)
         return variable
 
-    def place(self, label: str) -> None:
+    def start_block(self, label: str) -> None:
         self.lines.append(f"{label}:")
 
     def jump(self, label: str) -> None:
         self.do(f"br label %{label}")
 
-    def leave(self, label: str) -> None:
-        """Jump, from a place where more may be printed."""
-        self.unless(constant(0, "i1"), label)
+    def jump_out(self, label: str) -> None:
+        """Jump to a label, and start a new basic block so that more can be emitted."""
+        self.jump_unless(constant(0, "i1"), label)
 
-    def unless(self, condition: Value, label: str) -> None:
-        """Go on if the condition holds, and otherwise jump."""
+    def jump_unless(self, condition: Value, label: str) -> None:
+        """Jump to the label unless the condition holds."""
         onward = self.fresh("L")
         self.do(f"br {condition}, label %{onward}, label %{label}")
-        self.place(onward)
+        self.start_block(onward)
 
     def label(self) -> str:
-        """A label here, reached by falling through."""
+        """Start a basic block that the present one falls through to, and return its label."""
         label = self.fresh("L")
         self.jump(label)
-        self.place(label)
+        self.start_block(label)
         return label
 
     @contextlib.contextmanager
     def when(self, condition: Value) -> Iterator[None]:
         after = self.fresh("L")
-        self.unless(condition, after)
+        self.jump_unless(condition, after)
         yield
         self.jump(after)
-        self.place(after)
+        self.start_block(after)
 
     def cases(self, conditions: Sequence[Value]) -> Iterator[tuple[bool, ...]]:
-        """Each outcome of the conditions. What is printed meanwhile runs in that case alone."""
+        """Yield each outcome of the conditions. Code emitted for one runs only in that case."""
         if not conditions:
             yield ()
             return
         otherwise, after = self.fresh("L"), self.fresh("L")
-        self.unless(conditions[0], otherwise)
+        self.jump_unless(conditions[0], otherwise)
         for outcome, label in ((True, otherwise), (False, after)):
             for rest in self.cases(conditions[1:]):
                 yield outcome, *rest
             self.jump(after)
-            self.place(label)
+            self.start_block(label)
 
     @contextlib.contextmanager
     def loop(self, stop: int, step: int = 1) -> Iterator[Value]:
@@ -218,7 +218,7 @@ class Function:
         index = counter.get()
         yield index
         counter.set(following := self.binary("add", index, step))
-        self.unless(self.binary("icmp uge", following, stop), top)
+        self.jump_unless(self.binary("icmp uge", following, stop), top)
 
     @contextlib.contextmanager
     def span(self, start: Value, stop: Value, step: int = 1) -> Iterator[Value]:
@@ -229,7 +229,7 @@ class Function:
             index = counter.get()
             yield index
             counter.set(following := self.binary("add", index, step))
-            self.unless(self.binary("icmp sge", following, stop), top)
+            self.jump_unless(self.binary("icmp sge", following, stop), top)
 
     def operation(self, node: Node, args: Sequence[Value]) -> Value:
         """An elementwise operation on operands of one width."""

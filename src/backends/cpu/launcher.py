@@ -13,13 +13,13 @@ from ...core.kernels.kernel import Kernel, Totals
 from ...core.runtime.executor import Operands, Scalars, TableLauncher, TensorTable, scalar_rows
 from ..fusion.table import ADDRESSES, END_CHUNK, KEY, SCALARS, SIZE, scalar_dtype
 from . import factored
+from .grouping import CHUNK
 from .jit import compile_kernel
 from .source import ARGUMENTS
 from .target import host_target
-from .threads import share
-from .tiling import CHUNK
+from .threads import run_on_threads
 
-#: Less work than this does not repay waking another thread.
+#: Waking another thread costs more than it saves on fewer elements than this.
 _ELEMENTS_PER_THREAD = 1 << 17
 _TYPE_CODES = {"float32": "f", "float64": "d"}
 #: ctypes caches array types weakly, and would make this one again after each garbage collection.
@@ -27,7 +27,7 @@ _Arguments = ctypes.c_int64 * len(ARGUMENTS)
 
 
 class CpuLauncher(TableLauncher):
-    """With `openmp`, the threads are the OpenMP runtime's, if the process has one."""
+    """Compiles a kernel for this CPU. With `openmp` it runs on OpenMP's threads, if there are any."""
 
     def __init__(
         self,
@@ -40,16 +40,18 @@ class CpuLauncher(TableLauncher):
         self.compiled = compile_kernel(kernel, host_target())
         self.address, self.threads, self.openmp = address, threads, openmp
 
-    def bind(self, table: TensorTable) -> "_Bound":
-        return _Bound(self, table)
+    def bind(self, table: TensorTable) -> "_BoundKernel":
+        return _BoundKernel(self, table)
 
 
-class _Bound:
+class _BoundKernel:
     """The kernel's arguments, packed once. A call rewrites only the rows that have changed."""
 
     def __init__(self, launcher: CpuLauncher, table: TensorTable) -> None:
         self._launcher, self._table, kernel = launcher, table, launcher.kernel
-        height = ADDRESSES + len(kernel.buffers) + len(factored.Cells._fields) * kernel.factored
+        height = (
+            ADDRESSES + len(kernel.buffers) + len(factored.MatrixFields._fields) * kernel.factored
+        )
         self._cells = np.zeros((height, len(table.sizes)), np.int64)
         self._chunk_lengths = self._describe_matrices() if kernel.factored else CHUNK
         self._cells[KEY], self._sizes = table.keys, np.array(table.sizes, np.int64)
@@ -67,7 +69,7 @@ class _Bound:
         self._written: dict[int, Sequence[int]] = {}
 
     def _describe_matrices(self) -> Any:
-        """Fill in `factored.Cells`, and return the length of each tensor's chunks."""
+        """Fill in `factored.MatrixFields`, and return the length of each tensor's chunks."""
         kernel, sizes, shapes = self._table.kernel, self._table.sizes, self._table.matrix_shapes
         words = np.array([factored.workspace_words(kernel, *it) for it in zip(sizes, shapes)])
         self._workspace = np.zeros(words.sum())
@@ -80,7 +82,7 @@ class _Bound:
         return (sizes + (self._chunk_lengths - 1)) // self._chunk_lengths
 
     def _activate(self, active: Sequence[int]) -> None:
-        """A tensor that takes no part has size 0, and so no chunks."""
+        """Choose the tensors that a call runs on. The others get size 0, and so no chunks."""
         cells, everyone = self._cells, len(active) == len(self._sizes)
         self._where: Any = slice(None) if everyone else np.array(active)
         cells[SIZE] = 0
@@ -120,6 +122,8 @@ class _Bound:
         )
         # A helper thread may outlive an interrupted call.
         arguments.owners = self, operands, packed  # type: ignore[attr-defined]
-        share(launcher.compiled.function, arguments, threads, self._useful_threads, launcher.openmp)
+        run_on_threads(
+            launcher.compiled.function, arguments, threads, self._useful_threads, launcher.openmp
+        )
         del arguments.owners  # type: ignore[attr-defined]  # The pool may still hold `arguments`.
         return self._totals

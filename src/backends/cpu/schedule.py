@@ -9,7 +9,7 @@ from ...core.kernels.kernel import Kernel
 from ..fusion.graph import REDUCTIONS, Level, Node
 from ..fusion.trace import Program, Variant, needed_for
 
-#: A loop has a form for each outcome of this many conditions, and blends for any others.
+#: A loop is duplicated for each outcome of this many switches. Any others compute both branches.
 _SWITCHES = 2
 SIGN_BIT = -(2**31)
 
@@ -34,24 +34,30 @@ class Loop:
     """One pass over the elements of a few blocks."""
 
     stage: int
-    #: Values to put aside for a later loop.
+    #: Values to keep on the stack for a later loop.
     spills: list[Node] = field(default_factory=list)
     stores: dict[str, Node] = field(default_factory=dict)
     reductions: list[Node] = field(default_factory=list)
-    #: Values to add up, to see that they are finite.
-    probes: list[Node] = field(default_factory=list)
+    #: Values that it tests for being finite.
+    finite_tests: list[Node] = field(default_factory=list)
     totals: dict[int, Node] = field(default_factory=dict)
-    #: All that it computes or reads.
+    #: Every node that it computes or reads.
     needs: list[Node] = field(default_factory=list)
 
     @property
     def results(self) -> list[Node]:
         operands = map(operand, self.reductions)
-        return [*self.spills, *self.stores.values(), *operands, *self.probes, *self.totals.values()]
+        return [
+            *self.spills,
+            *self.stores.values(),
+            *operands,
+            *self.finite_tests,
+            *self.totals.values(),
+        ]
 
     @property
     def cost(self) -> int:
-        """Roughly, in instructions."""
+        """An estimate of its instructions for one register."""
         each = [node for node in self.needs if node.level == Level.LANE and node.op != "bitcast"]
         return sum(8 if node.op in ("div", "sqrt") else 1 for node in each) + len(self.results)
 
@@ -63,20 +69,22 @@ class Loop:
 
 
 class Schedule:
+    """Divides a program into loops, which end where a block reduction needs all of a block."""
+
     def __init__(self, program: Program, kernel: Kernel) -> None:
         self._buffers = kernel.buffers
         reductions = [node for node in program.nodes if node.op in REDUCTIONS]
-        # From a code through a root and a quotient to a block's peak is too long a chain for a
-        # processor to overlap with the next. Two shorter loops run faster.
+        # Decoding, a root, a division and a reduction variant too long a dependency chain for a
+        # processor to overlap with the next iteration's. Two shorter loops run faster.
         long = any(node.op == "div" and node.level == Level.LANE for node in needed_for(reductions))
         self.stages = program.stages(split=long)
-        if program.form > Variant.GENERAL:
+        if program.variant > Variant.GENERAL:
             self._postpone_totals(program)
         self.loops = [Loop(stage) for stage in range(max(self.stages.values()) + 1)]
         for node in reductions:
             self.loops[self.stages[node] - 1].reductions.append(node)
         #: Block maxima of values that are never negative, whose bits also show whether all are finite.
-        #: A "max" is that of two roots. If one were negative, the block would only take a slower form.
+        #: A "max" is that of two roots. If one were negative, the block would only take a slower variant.
         self.finite_via_max = {
             node: root
             for node in reductions
@@ -94,7 +102,7 @@ class Schedule:
         }
         for node in program.assumed:
             if node not in set(self.finite_via_max.values()):
-                self.loops[self.stages[node]].probes.append(node)
+                self.loops[self.stages[node]].finite_tests.append(node)
         #: The loop after which the assumptions are checked.
         self.check = max(
             [self.stages[node] for node in program.assumed]
@@ -130,8 +138,8 @@ class Schedule:
         redone = node.op in ("load", "bitcast", "valid")
         return node.level == Level.LANE and self.stages[node] < stage and not redone
 
-    def sole_code(self, node: Node, stage: int) -> Node | None:
-        """The packed code from which alone this loop computes a 32-bit value, within a block."""
+    def packed_input(self, node: Node, stage: int) -> Node | None:
+        """Return the load of packed codes that is a 32-bit node's only per-element input, or None."""
         given = functools.partial(self._is_given, stage)
         varying = [n for n in needed_for([node], given) if n.level in (Level.LANE, Level.POSITION)]
         source, *others = (n for n in varying if given(n) or not n.args)
@@ -142,7 +150,7 @@ class Schedule:
         return node.level != Level.LANE or self.is_spilled(node, stage)
 
     def _place_stores(self, program: Program, kernel: Kernel) -> None:
-        """As soon as the value is known, but all together if a later loop may read the old one."""
+        """Store each buffer in the first loop that has its new value and is done with the old one."""
         stores = {n: x for n, x in program.stores.items() if kernel.buffers[n].per != "block"}
         last_read: dict[str, int] = {}
         users = [(node, self.stages[node]) for node in program.nodes if node.op != "bitcast"]
@@ -156,7 +164,7 @@ class Schedule:
             self.loops[min(stage, len(self.loops) - 1)].stores[name] = node
 
     def slots(self) -> Mapping[Node, tuple[str, int]]:
-        """A dtype and a number for each spilled value. One that is dead gives its place to another."""
+        """Assign each spilled value a stack array, by dtype and number. Dead values' arrays are reused."""
         last = {node: loop.stage for loop in self.loops for node in loop.needs}
         slots: dict[Node, tuple[str, int]] = {}
         for loop in self.loops:

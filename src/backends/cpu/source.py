@@ -1,8 +1,8 @@
 """A kernel's LLVM module: the loop over tensors, around the loops over blocks.
 
 Every thread calls the one function, and takes runs of chunks from a shared counter.
-Whole blocks try the program's forms in turn, the one that assumes most first. A group that is
-partial, or holds a non-finite value, is copied aside block by block for the general form.
+A group of whole blocks tries the program's variants in turn, the fastest first. A group that is
+partial, or holds a non-finite value, is copied to the stack block by block for the general variant.
 """
 
 import dataclasses
@@ -11,13 +11,13 @@ from ...core.kernels.kernel import Kernel
 from ...core.quantization.rounding import WINDOWS
 from ..fusion import table
 from ..fusion.graph import Graph, Level, Node
-from ..fusion.trace import Program, Source, Variant, needed_for, sum_sources, trace
+from ..fusion.trace import KernelSource, Program, Variant, needed_for, sum_sources, trace
 from . import storage
-from .blocks import TOTAL_LANES, Blocks, Context
-from .factored import Cells, Factors, used_buffers
+from .blocks import TOTAL_LANES, BlockLoops, LoopContext
+from .factored import FactoredBuffers, MatrixFields, used_buffers
+from .grouping import CHUNK, grouping_for
 from .ir import TYPES, Function, Value, constant, i64
 from .target import Target
-from .tiling import CHUNK, tiling_for
 
 #: The most chunks that a thread takes. Threads that alternate between neighbouring ones are slower:
 #: each has to start its streams anew, and prefetches lines that the other is writing.
@@ -33,9 +33,10 @@ ARGUMENTS = {
 }  # fmt: skip
 
 
-def source(kernel: Kernel, target: Target) -> Source:
+def source(kernel: Kernel, target: Target) -> KernelSource:
+    """Return the kernel's LLVM IR, which defines the function `run`."""
     graph = Graph()
-    general, finite, zero_free = (trace(kernel, graph, form) for form in Variant)
+    general, finite, zero_free = (trace(kernel, graph, variant) for variant in Variant)
     whole = [zero_free, finite] if zero_free.nonzero and zero_free.positive else [finite]
     names, sources = list(kernel.buffers), sum_sources(kernel, [general, *whole])
     for program in (general, *whole):
@@ -43,9 +44,9 @@ def source(kernel: Kernel, target: Target) -> Source:
     if kernel.factored:
         kernel = dataclasses.replace(kernel, buffers=used_buffers(kernel, [general, *whole]))
     f = Function(target.extension)
-    context = Context(f, kernel, max(target.register, 8), tiling_for(kernel, finite, target))
-    driver = _Driver(context, general, whole, names, sources)
-    driver.emit(len(graph.scalars), flush=kernel.flush and target.is_x86)
+    context = LoopContext(f, kernel, max(target.register, 8), grouping_for(kernel, finite, target))
+    loop = _ChunkLoop(context, general, whole, names, sources)
+    loop.emit(len(graph.scalars), flush=kernel.flush and target.is_x86)
     lines = [
         f"; {kernel.name!r}",
         f'target triple = "{target.triple}"',
@@ -56,13 +57,15 @@ def source(kernel: Kernel, target: Target) -> Source:
         *sorted(f.declarations),
         f'attributes #0 = {{ nounwind "prefer-vector-width"="{32 * target.register}" }}',
     ]
-    return Source("\n".join(lines) + "\n", list(graph.scalars.values()))
+    return KernelSource("\n".join(lines) + "\n", list(graph.scalars.values()))
 
 
-class _Driver:
+class _ChunkLoop:
+    """Emits the loop that takes chunks of tensors, and runs the loops over blocks on each."""
+
     def __init__(
         self,
-        context: Context,
+        context: LoopContext,
         general: Program,
         whole: list[Program],
         names: list[str],
@@ -84,14 +87,14 @@ class _Driver:
             f.at(cells, "i64", f.binary("add", f.binary("mul", tensors, row), tensor)), element
         )
 
-    def _factored_cells(self, tensor: Value) -> Cells | None:
+    def _factored_cells(self, tensor: Value) -> MatrixFields | None:
         if not self.kernel.factored:
             return None
         rows = enumerate(("i64", "i64", "i64", "ptr"), table.ADDRESSES + len(self.names))
-        return Cells(*(self._cell(row, tensor, element) for row, element in rows))
+        return MatrixFields(*(self._cell(row, tensor, element) for row, element in rows))
 
     def _take_chunk(self, done: str) -> tuple[str, Value]:
-        """A label, and the chunk that each jump to it takes. When none is left it jumps to `done`."""
+        """Emit the code that takes the next chunk, or jumps to `done`. Return its label and the chunk."""
         f, (_, tensors, *_, counter, threads) = self.f, self.arguments
         chunks = self._cell(table.END_CHUNK, f.binary("sub", tensors, 1))
         cursor, stop = f.variable(i64(0)), f.variable(i64(0))
@@ -105,7 +108,7 @@ class _Driver:
             stop.set(f.binary("add", cursor.get(), run))
         chunk = cursor.get()
         cursor.set(f.binary("add", chunk, 1))
-        f.unless(f.binary("icmp slt", chunk, chunks), done)
+        f.jump_unless(f.binary("icmp slt", chunk, chunks), done)
         return top, chunk
 
     def emit(self, scalar_count: int, flush: bool) -> None:
@@ -123,7 +126,7 @@ class _Driver:
         end = self._cell(table.END_CHUNK, tensor)
         with f.when(f.binary("icmp sge", chunk, end)):
             current.set(f.binary("add", tensor, 1))
-            f.leave(search)
+            f.jump_out(search)
         size, row = self._cell(table.SIZE, tensor), self._cell(table.SCALARS, tensor)
         cells = self._factored_cells(tensor)
         length = cells.chunk_length if cells and self.kernel.summed else CHUNK
@@ -145,8 +148,10 @@ class _Driver:
             for row, name in enumerate(self.names, table.ADDRESSES)
         }
         if cells:
-            group = self.context.tiling.group
-            factors = Factors(f, self.kernel, self.sources, bases, cells, group, start, stop)
+            group = self.context.grouping.group
+            factors = FactoredBuffers(
+                f, self.kernel, self.sources, bases, cells, group, start, stop
+            )
             self._chunk(tensor, bases, start, stop, factors)
             factors.finish(count)
         else:
@@ -160,7 +165,7 @@ class _Driver:
             f.store(f.at(totals, "double", f.binary("add", first_total, number)), total)
         f.jump(next_chunk)
 
-        f.place(done)
+        f.start_block(done)
         if flush:
             f.call("llvm.x86.sse.ldmxcsr", [saved])
         f.do("ret void")
@@ -178,7 +183,7 @@ class _Driver:
                 values[node] = f.operation(node, [values[arg] for arg in node.args])
 
     def _tables(self) -> None:
-        """Tabulate the rounding noise: all that depends on the position and the step alone."""
+        """Tabulate the rounding noise, which depends only on the position and the step."""
         f, context = self.f, self.context
         length = WINDOWS + self.kernel.block
         for node in self.nodes:
@@ -205,15 +210,15 @@ class _Driver:
         bases: dict[str, Value],
         start: Value,
         stop: Value,
-        factors: Factors | None,
+        factors: FactoredBuffers | None,
     ) -> None:
-        f, kernel, tiling = self.f, self.kernel, self.context.tiling
+        f, kernel, grouping = self.f, self.kernel, self.context.grouping
         first_key, cursor = self._cell(table.KEY, tensor), f.variable(start)
-        # The end of the last group that failed. Its blocks all take the general form.
+        # The end of the last group that failed. Its blocks all take the general variant.
         resume = f.variable(start)
         top = f.label()
         at = cursor.get()
-        after = f.binary("add", at, tiling.group)
+        after = f.binary("add", at, grouping.group)
         block, left = f.binary("udiv", at, kernel.block), f.binary("sub", stop, at)
         key = f.binary("add", first_key, block)
         pointers = {
@@ -222,29 +227,29 @@ class _Driver:
             if not buffer.factored
         }
         general, advanced = f.fresh("L"), f.fresh("L")
-        f.unless(f.binary("icmp sge", left, tiling.group), general)
-        f.unless(f.binary("icmp sge", at, resume.get()), general)
-        tiles = factors.pointers(i64(tiling.group)) if factors else {}
+        f.jump_unless(f.binary("icmp sge", left, grouping.group), general)
+        f.jump_unless(f.binary("icmp sge", at, resume.get()), general)
+        tiles = factors.pointers(i64(grouping.group)) if factors else {}
         if factors:
             self.context.by_row = factors.tabulate(self.whole[-1], tiles, self.context)
         for program in self.whole:
-            count, otherwise = tiling.group // kernel.block, f.fresh("L")
-            Blocks(self.context, program, pointers | tiles, count, key, left).emit(otherwise)
+            count, otherwise = grouping.group // kernel.block, f.fresh("L")
+            BlockLoops(self.context, program, pointers | tiles, count, key, left).emit(otherwise)
             cursor.set(after)
             f.jump(advanced)
-            f.place(otherwise)
+            f.start_block(otherwise)
         resume.set(after)
         f.jump(general)
 
-        f.place(general)
+        f.start_block(general)
         length = f.intrinsic("smin", left, i64(kernel.block))
         self._general_block(pointers | (factors.pointers(length) if factors else {}), key, length)
         cursor.set(f.binary("add", at, kernel.block))
         f.jump(advanced)
-        f.place(advanced)
+        f.start_block(advanced)
         if factors:
             factors.advance(f.binary("sub", f.intrinsic("smin", cursor.get(), stop), at))
-        f.unless(f.binary("icmp sge", cursor.get(), stop), top)
+        f.jump_unless(f.binary("icmp sge", cursor.get(), stop), top)
 
     def _general_block(self, pointers: dict[str, Value], key: Value, length: Value) -> None:
         f, kernel, copies, sizes = self.f, self.kernel, {}, {}
@@ -255,7 +260,7 @@ class _Driver:
                 sizes[name] = f.binary("lshr", f.binary("add", f.binary("mul", length, bits), 7), 3)
                 f.clear(copies[name], i64(full))
                 f.copy(copies[name], pointers[name], sizes[name])
-        Blocks(self.context, self.general, pointers | copies, 1, key, length).emit()
+        BlockLoops(self.context, self.general, pointers | copies, 1, key, length).emit()
         for name in kernel.written:
             if name in copies:
                 f.copy(pointers[name], copies[name], sizes[name])

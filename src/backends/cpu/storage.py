@@ -22,13 +22,14 @@ def address(f: Function, base: Value, buffer: Buffer, index: Value) -> Value:
 
 
 def raw(f: Function, pointer: Value, element: str, width: int) -> Value:
-    """Elements as they are stored."""
+    """Load elements without converting them."""
     if BITS[element] < 8:
         return f.load(pointer, "i8", width * BITS[element] // 8)
     return f.load(pointer, TYPES.get(element, f"i{BITS[element]}"), width)
 
 
 def load(f: Function, pointer: Value, element: str, width: int) -> Value:
+    """Load elements, widened to the float or int32 that a kernel computes with."""
     if element in TYPES:
         return f.load(pointer, TYPES[element], width)
     if element == "float16":
@@ -53,7 +54,7 @@ def load(f: Function, pointer: Value, element: str, width: int) -> Value:
 
 
 def _words(f: Function, pointer: Value, bits: int, width: int) -> Value:
-    """For each code of so many bits, the 32 bits in which it lies."""
+    """Load, for each packed code, the 32-bit word that contains it."""
     if width * bits < 32:
         return f.splat(f.cast("zext", f.load(pointer, f"i{width * bits}"), "i32"), width)
     words = f.load(pointer, "i32", width * bits // 32)
@@ -77,7 +78,7 @@ def look_up(f: Function, pointer: Value, element: str, table: Value) -> Value:
 
 
 def none_is_zero(f: Function, pointer: Value, element: str, count: int, lanes: int) -> Value:
-    """Whether all of `count` unsigned codes are above zero. They are tested as they lie."""
+    """Whether all of `count` unsigned codes are above zero. It tests them without widening."""
     size, width = count * BITS[element] // 8, 4 * lanes
     parts = [f.load(f.at(pointer, "i8", i64(at)), "i8", width) for at in range(0, size, width)]
     lesser = functools.partial(f.intrinsic, "umin")
@@ -90,7 +91,7 @@ def none_is_zero(f: Function, pointer: Value, element: str, count: int, lanes: i
 
 
 def _bytes(f: Function, parts: Sequence[Value], signed: bool) -> Value:
-    """Registers of int32 as one of bytes, saturated."""
+    """Pack registers of int32 into one of bytes, with saturation."""
     if f.extension and len(parts) == 4:
         lanes = parts[0].width
         words = [f.x86("packssdw", parts[at : at + 2], "i16", 2 * lanes) for at in (0, 2)]
@@ -107,7 +108,7 @@ def _bytes(f: Function, parts: Sequence[Value], signed: bool) -> Value:
 def narrowed(
     f: Function, element: str, parts: Sequence[Value], clamps: Sequence[tuple[str, int]]
 ) -> Value:
-    """Registers of values as they are stored in under 32 bits. Codes take a min or max first."""
+    """Convert registers to an element type of under 32 bits. `clamps` are applied to codes first."""
     if element == "float16":
         return f.cast("fptrunc", f.join(parts), "half")
     if element == "bfloat16" and f.extension == "avx512" and len(parts) % 2 == 0:

@@ -34,7 +34,7 @@ class Target(NamedTuple):
 
     @property
     def extension(self) -> str:
-        """The x86 extension whose own instructions serve for whole registers, if any."""
+        """The x86 extension whose intrinsics kernels may use: "avx512", "avx2", or "" for none."""
         if self.register == 16 and self.has("avx512bw"):
             return "avx512"
         return "avx2" if self.register == 8 else ""
@@ -61,4 +61,5 @@ def _host(limit: str) -> Target:
 
 
 def host_target() -> Target:
+    """Return this machine's processor, limited by SLIMSTEP_CPU if that is set."""
     return _host(os.environ.get("SLIMSTEP_CPU", ""))

@@ -46,7 +46,7 @@ class _Pool:
 
 @functools.cache
 def _pool(process: int) -> _Pool:
-    """By process id, since a forked child has its parent's pool but none of the threads."""
+    """Return the pool of a process id, since a forked child has its parent's pool but none of the threads."""
     return _Pool()
 
 
@@ -73,8 +73,10 @@ def default_threads() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def share(function: Any, argument: Any, allowed: int, useful: int, openmp: bool) -> None:
-    """Call a C function on this thread and on others. Any one call can do all of its work.
+def run_on_threads(function: Any, argument: Any, allowed: int, useful: int, openmp: bool) -> None:
+    """Call a C function on up to `allowed` threads, of which `useful` have enough work to take.
+
+    The calls share their work through a counter, so any one of them can finish it alone.
 
     OpenMP's threads spin for milliseconds after each of torch's operations, and would hold up a
     pool of ours, so for torch we borrow them. They do not exist in a forked child.
@@ -85,7 +87,7 @@ def share(function: Any, argument: Any, allowed: int, useful: int, openmp: bool)
         and os.getpid() == _FIRST_PROCESS
         and (parallel := _openmp())
     ):
-        parallel(function, argument, allowed, 0)  # A smaller team would make it end threads.
+        parallel(function, argument, allowed, 0)  # With fewer, OpenMP would end its spare threads.
         return
     if min(allowed, useful) == 1:
         function(argument)

@@ -1,1 +1,1 @@
-"""Turns a kernel's function into a straight-line program that the CPU and GPU printers share."""
+"""Turns a kernel's function into a straight-line program that the code generators share."""

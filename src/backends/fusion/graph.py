@@ -18,8 +18,8 @@ class Level(enum.IntEnum):
 
     UNIFORM = 0  # once per tensor
     POSITION = 1  # with `position` alone, so it can be tabulated
-    BLOCK = 2
-    LANE = 3
+    BLOCK = 2  # once per block
+    LANE = 3  # for each element
 
 
 class Node:
@@ -44,7 +44,7 @@ class Node:
         self.graph, self.op, self.args = graph, op, args
         self.dtype, self.level, self.detail = dtype, level, detail
         self.number = len(graph.nodes)
-        #: The longest chain of operations that leads here.
+        #: The length of the longest chain of operations, of its own level, that leads to it.
         self.depth: int = max((arg.depth + 1 for arg in args if arg.level == level), default=0)
 
     @property
@@ -53,17 +53,17 @@ class Node:
 
     @property
     def is_square(self) -> bool:
-        """Whether it multiplies an element's value by itself."""
+        """Whether it is x * x, for a value x that differs by element."""
         return self.op == "mul" and self.level == Level.LANE and self.args[0] is self.args[1]
 
     @property
     def is_switch(self) -> bool:
-        """Whether it chooses between elements' values, the same way throughout a block."""
+        """Whether it is a select whose condition is the same throughout a block."""
         choosing = self.op == "select" and self.level == Level.LANE
         return choosing and self.args[0].level in (Level.UNIFORM, Level.BLOCK)
 
     def branch(self, outcomes: Mapping["Node", bool]) -> "Node | None":
-        """What it chooses, if it is a switch whose condition has one of these outcomes."""
+        """Return the operand that a switch selects, if `outcomes` has its condition, or else None."""
         if self.is_switch and self.args[0] in outcomes:
             return self.args[1 if outcomes[self.args[0]] else 2]
         return None
@@ -107,7 +107,7 @@ for _method, _op in {"truediv": "div", "lshift": "shl", "rshift": "shr"}.items()
 
 
 def _is_decoded_square(node: Node) -> bool:
-    """Whether it squares a root that a logarithmic code gave, which is never negative."""
+    """Whether it squares a root decoded from a logarithmic code. Such a root is never negative."""
     return node.is_square and node.args[0].op == "bitcast"
 
 
@@ -119,7 +119,7 @@ def as_float32(value: float) -> float:
 
 
 class Graph:
-    """Makes nodes, and makes each distinct one once."""
+    """Builds nodes, shares equal ones, and simplifies arithmetic as it goes."""
 
     def __init__(self) -> None:
         self.nodes: dict[Any, Node] = {}
@@ -144,7 +144,7 @@ class Graph:
         return self.nodes[key]
 
     def lift(self, value: Any, dtype: str) -> Node:
-        """A number or a host expression as a node of this dtype."""
+        """Return a number or a `ScalarExpr` as a node of this dtype."""
         if isinstance(value, Node):
             return value
         if not is_scalar(value):
@@ -175,10 +175,12 @@ class Graph:
         if op in ("add", "sub") and args[0].is_float and (fused := self._fused(op, *args)):
             return fused[0]
         if op == "sqrt" and args[0].op == "max" and _is_decoded_square(args[0].args[0]):
-            square, other = args[0].args  # As in amsgrad, which so needs one root and not two.
+            square, other = args[0].args  # √max(a², b) = max(a, √b) saves amsgrad a root.
             return self.apply("max", square.args[0], self.apply("sqrt", other))
         if op == "mul" and args[0] is args[1] and args[0].is_switch:
-            condition, *branches = args[0].args  # A branch's square may be needed anyway.
+            condition, *branches = args[
+                0
+            ].args  # Square each branch, as that square may exist already.
             squares = (self.apply("mul", x, x) for x in branches)
             return self.node("select", (condition, *squares), args[0].dtype)
         if op == "mul" and args[0].is_float and (folded := self._folded(*args)):
@@ -186,7 +188,7 @@ class Graph:
         return self.node(op, args, "bool" if op in COMPARISONS else args[0].dtype)
 
     def _folded(self, left: Node, right: Node) -> list[Node]:
-        """A scalar times a product, multiplied into a per-block factor of it if there is one."""
+        """Rewrite s·(b·x) as (s·b)·x, for a scalar s and a per-block b. The list is empty if it cannot."""
         scalar, product = sorted((left, right), key=lambda node: node.level)
         if scalar.op == "scalar" and product.level == Level.BLOCK:
             return [self.node("mul", (scalar, product), scalar.dtype)]
@@ -197,7 +199,7 @@ class Graph:
         return []
 
     def _product(self, x: Node, y: Node) -> Node:
-        """x·y. If that is (a·b)·(c + d) with b and d per block, a·(c·b + d·b) is one step less."""
+        """Return x·y. With b and d per block, (a·b)·(c + d) becomes the cheaper a·(c·b + d·b)."""
         if (x.op, y.op) == ("mul", "add"):
             (b, a), (d, c) = (sorted(n.args, key=lambda arg: arg.level) for n in (x, y))
             if b.level == d.level == Level.BLOCK and c.level == Level.LANE:
@@ -205,9 +207,10 @@ class Graph:
         return self.node("mul", (x, y), x.dtype)
 
     def _fused(self, op: str, left: Node, right: Node) -> list[Node]:
-        """A multiply-add, formed here so that every device forms the same ones.
+        """Return a sum as a fused multiply-add, or an empty list if neither operand is a product.
 
-        Of two products it takes in the one that is ready later, which shortens the longer chain.
+        Fusing here gives every device the same roundings. Of two products, it fuses the one that
+        is ready later, which shortens the critical path.
         """
         level = max(left.level, right.level)
         first, second = (node.op == "mul" and node.level == level for node in (left, right))

@@ -18,12 +18,12 @@ class ScalarExpr:
     def __init__(self, op: str, *args: Any) -> None:
         """An operator or one of `Ops`' functions by name, or "input" and the name of a scalar."""
         self.op, self.args = op, args
-        #: Equal for equal expressions, which `==` cannot be used to ask.
+        #: Identifies the expression. `==` cannot, as it builds a comparison.
         self.key: Any = (op, *(arg.key if isinstance(arg, ScalarExpr) else arg for arg in args))
 
     @staticmethod
     def call(name: str, *args: Any) -> "ScalarExpr":
-        """One of the functions that `Ops` has for plain numbers."""
+        """Return the call of a function that `Ops` has for plain numbers."""
         return ScalarExpr(name, *args)
 
     def __bool__(self) -> bool:
@@ -59,7 +59,7 @@ def is_scalar(value: object) -> bool:
 
 
 class Symbols(dict[str, ScalarExpr]):
-    """Stands in for a call's scalars."""
+    """A call's scalars while a kernel is traced: any name gives a symbolic input."""
 
     def __missing__(self, name: str) -> ScalarExpr:
         return ScalarExpr("input", name)

@@ -2,10 +2,11 @@
 
 from ...core.kernels.kernel import Kernel
 
-#: The table's rows. Each buffer's addresses follow, in the kernel's order.
+#: The table has a column for each tensor, and these rows. From `ADDRESSES` on, each buffer has one.
 SIZE, KEY, SCALARS, END_CHUNK, ADDRESSES = range(5)
 
 
 def scalar_dtype(kernel: Kernel) -> str:
+    """The dtype in which a kernel takes its scalars and adds up its totals."""
     doubles = any(buffer.element == "float64" for buffer in kernel.buffers.values())
     return "float64" if doubles else "float32"

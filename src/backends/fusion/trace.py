@@ -1,4 +1,4 @@
-"""Run a kernel's function on symbols, to get its program."""
+"""Traces a kernel: runs its function on symbols, and records the operations as a program."""
 
 import enum
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -19,16 +19,16 @@ _OPERATIONS = {
     "multiply": "mul", "negative": "neg", "not_equal": "ne", "sqrt": "sqrt", "subtract": "sub",
 }  # fmt: skip
 #: A non-finite operand makes the result of these non-finite.
-_CONTAGIOUS = ("add", "sub", "mul", "fma", "neg", "abs", "sqrt")
+_PROPAGATING = ("add", "sub", "mul", "fma", "neg", "abs", "sqrt")
 
 
 class Variant(enum.IntEnum):
-    """The blocks that a program is for. Each form assumes more than the last, and is faster."""
+    """What a program assumes about its blocks. Each variant assumes more than the last, and is faster."""
 
     GENERAL = 0
     #: Whole blocks of finite values.
     FINITE = 1
-    #: Those in which, besides, no magnitude is zero before or after.
+    #: Such blocks in which no magnitude is zero either, before or after the step.
     ZERO_FREE = 2
 
 
@@ -41,13 +41,13 @@ def computed_dtype(buffer: Buffer) -> str:
 class _Tracer(Ops):
     float32, float64, int32 = "float32", "float64", "int32"
 
-    def __init__(self, graph: Graph, buffers: Mapping[str, Buffer], form: Variant) -> None:
+    def __init__(self, graph: Graph, buffers: Mapping[str, Buffer], variant: Variant) -> None:
         super().__init__()
-        self._graph, self._buffers, self._form = graph, buffers, form
+        self._graph, self._buffers, self._variant = graph, buffers, variant
         self.assumed: list[Node] = []
         self.nonzero: list[str] = []
         self.positive: list[Node] = []
-        self.valid = form > Variant.GENERAL or graph.node("valid", (), "bool", Level.LANE)
+        self.valid = variant > Variant.GENERAL or graph.node("valid", (), "bool", Level.LANE)
         self.block_key = graph.node("block_key", (), "int32", Level.BLOCK)
 
     def __getattr__(self, name: str) -> Any:
@@ -92,9 +92,9 @@ class _Tracer(Ops):
 
     def signed(self, x: Any, like: Any) -> Any:
         unsigned = like.op == "load" and self._buffers[like.detail].element.startswith("uint")
-        if unsigned and self._form == Variant.ZERO_FREE:
+        if unsigned and self._variant == Variant.ZERO_FREE:
             self.nonzero.append(like.detail)
-            return x + 0  # As deep as in the other forms, so that all get the same multiply-adds.
+            return x + 0  # Keeps the depth of the other variants, and so their multiply-adds.
         return self._graph.apply("signed", x, like)
 
     def block_max(self, x: Any) -> Any:
@@ -107,7 +107,7 @@ class _Tracer(Ops):
         return self._graph.node("block_sum", [x], "int32", Level.BLOCK)
 
     def block_least_positive(self, x: Any) -> Any:
-        if self._form < Variant.ZERO_FREE:
+        if self._variant < Variant.ZERO_FREE:
             return super().block_least_positive(x)
         self.positive.append(self.block_min(x))
         return self.positive[-1]
@@ -120,7 +120,7 @@ class _Tracer(Ops):
 
     def all_finite(self, *values: Any) -> Any:
         needed = not_implied([value for value in values if isinstance(value, Node)], {})
-        if self._form == Variant.GENERAL:
+        if self._variant == Variant.GENERAL:
             return super().all_finite(*needed)
         self.assumed += needed
         return True
@@ -150,11 +150,14 @@ class _Tracer(Ops):
 
 
 def not_implied(values: list[Node], outcomes: Mapping[Node, bool]) -> list[Node]:
-    """Drop each value whose being non-finite would make another of them so, given the outcomes."""
+    """Return the values that must be tested, to know that all of them are finite.
+
+    One needs no test if its NaN or infinity would reach another. `outcomes` has switches' conditions.
+    """
     implied: set[int] = set()
 
     def visit(node: Node) -> None:
-        args = node.args if node.op in _CONTAGIOUS else node.args[:1] if node.op == "div" else ()
+        args = node.args if node.op in _PROPAGATING else node.args[:1] if node.op == "div" else ()
         for arg in args if (chosen := node.branch(outcomes)) is None else [chosen]:
             if arg.number not in implied:
                 implied.add(arg.number)
@@ -166,7 +169,7 @@ def not_implied(values: list[Node], outcomes: Mapping[Node, bool]) -> list[Node]
 
 
 def needed_for(roots: Iterable[Node], given: Callable[[Node], bool] | None = None) -> list[Node]:
-    """The roots and all that they depend on, operands first. A `given` node depends on nothing."""
+    """Return the roots and their dependencies, operands first. The search stops at `given` nodes."""
     visited: dict[int, Node] = {}
     pending = list(roots)
     while pending:
@@ -187,9 +190,9 @@ class Program:
     stores: dict[str, Node]
     #: Each element's term of each total.
     totals: list[Node]
-    form: Variant
-    #: What it takes for granted: values that are finite, buffers that hold no code 0, and block
-    #: minima that are above zero. If one is not so, it must change nothing.
+    variant: Variant
+    #: Its assumptions: values that are finite, buffers that hold no code 0, and block minima that
+    #: are above zero. Generated code checks them, and leaves a block unchanged if one fails.
     assumed: list[Node]
     nonzero: list[str]
     positive: list[Node]
@@ -210,8 +213,8 @@ class Program:
     def stages(self, split: bool = False) -> dict[Node, int]:
         """For each node, how many passes over the block finish before it is computed.
 
-        A block reduction ends a pass, and with `split` so does a square root. A node comes as
-        early as can be, unless waiting saves keeping a value from pass to pass.
+        A block reduction ends a pass, and with `split` so does a square root. A node is computed as
+        early as possible, unless a later pass has its operands anyway and so need not keep its value.
         """
         stages: dict[Node, int] = {}
         usable: dict[Node, int] = {}
@@ -235,16 +238,16 @@ class Program:
         return stages
 
 
-class Source(NamedTuple):
+class KernelSource(NamedTuple):
     """A generated kernel, and the expressions whose values each call passes to it."""
 
     text: str
     scalars: list[ScalarExpr]
 
 
-def trace(kernel: Kernel, graph: Graph, form: Variant = Variant.GENERAL) -> Program:
-    """Programs may share a graph."""
-    ops = _Tracer(graph, kernel.buffers, form)
+def trace(kernel: Kernel, graph: Graph, variant: Variant = Variant.GENERAL) -> Program:
+    """Return a kernel's program for one variant. Programs that share a graph share equal nodes."""
+    ops = _Tracer(graph, kernel.buffers, variant)
     inputs = {
         name: graph.node(
             "load",
@@ -267,11 +270,11 @@ def trace(kernel: Kernel, graph: Graph, form: Variant = Variant.GENERAL) -> Prog
     stores |= {n: ops.convert(stores[n], kernel.buffers[n].element) for n in kernel.summed}
     totals = [graph.lift(results[name], "float32") for name in kernel.totals]
     nodes = needed_for([*stores.values(), *totals, *ops.assumed, *ops.positive])
-    return Program(nodes, stores, totals, form, ops.assumed, ops.nonzero, ops.positive)
+    return Program(nodes, stores, totals, variant, ops.assumed, ops.nonzero, ops.positive)
 
 
 def sum_sources(kernel: Kernel, programs: Sequence[Program]) -> dict[str, str]:
-    """For each summed buffer, the first one to which all of the programs give the same value."""
+    """Map each summed buffer to the first that sums the same values, so that they are added once."""
     first: dict[tuple[int, ...], str] = {}
     return {
         name: first.setdefault(tuple(it.stores[name].number for it in programs), name)
@@ -280,5 +283,5 @@ def sum_sources(kernel: Kernel, programs: Sequence[Program]) -> dict[str, str]:
 
 
 def trace_scalars(function: Callable[[Ops, Any], Mapping[str, Any]]) -> Mapping[str, Any]:
-    """The results of a function of scalars alone, as expressions or numbers."""
+    """Return the results of a function of scalars alone, as expressions or numbers."""
     return function(_Tracer(Graph(), {}, Variant.GENERAL), Symbols())

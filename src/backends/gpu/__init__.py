@@ -1,1 +1,1 @@
-"""Fused kernels for CUDA and Metal, printed as C++."""
+"""Fused kernels for GPUs. CUDA and Metal share the C++ generator in this package."""

@@ -1,8 +1,8 @@
 """What the fast loop assumes about a block, and checks before it stores anything.
 
 It assumes that values are finite, and that a division can be a product with the hardware's
-reciprocal. That reciprocal is infinite for a subnormal divisor, which shows in the quotient. It is
-zero for a divisor above 2¹²⁶, which does not, so divisors are bounded.
+reciprocal. That reciprocal is infinite for a subnormal divisor, which the test of the quotient finds.
+It is zero for a divisor above 2¹²⁶, which that test misses, so divisors are checked against a bound.
 """
 
 import math
@@ -20,7 +20,7 @@ class Assumptions(NamedTuple):
     finite: list[Node]
     #: Values whose magnitude is below `TERM_LIMIT`.
     bounded: list[Node]
-    #: The divisions that take one reciprocal.
+    #: The divisions that multiply by the hardware's reciprocal.
     fast_quotients: set[Node]
 
 
@@ -51,7 +51,7 @@ def fast_loop_assumptions(program: Program) -> Assumptions:
     stages = program.stages()
     divisions = [node for node in program.nodes if (node.op, node.dtype) == ("div", "float32")]
     proven = {node for node in divisions if has_normal_reciprocal(node.args[1])}
-    # To check a later division would put off the vote, and the stores that wait for it.
+    # Checking a later division would delay the warp's vote, and the stores that wait for it.
     last = max((stages[node] for node in program.assumed), default=0)
     quotients = [
         node

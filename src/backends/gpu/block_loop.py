@@ -3,7 +3,7 @@
 from ...core.kernels.kernel import Kernel
 from ..fusion.graph import Graph, Level, Node
 from ..fusion.table import scalar_dtype
-from ..fusion.trace import Program, Source, Variant, needed_for, trace
+from ..fusion.trace import KernelSource, Program, Variant, needed_for, trace
 from .assumptions import NO_ASSUMPTIONS, TERM_LIMIT, Assumptions, fast_loop_assumptions
 from .expressions import STORED_TYPES, TYPES, access, definition, variable
 from .templates import fill
@@ -112,7 +112,7 @@ class _LoopBody:
         return [*before, "EACH {", *(f"  {line}" for line in each), "}"], effects
 
 
-def block_loop(kernel: Kernel, namespace: str) -> Source:
+def block_loop(kernel: Kernel, namespace: str) -> KernelSource:
     """A C++ namespace with the kernel's `run_blocks`, `BLOCK` and `real`.
 
     It needs a dialect's prelude and warp.h before it. Any number can share a translation unit.
@@ -139,4 +139,4 @@ def block_loop(kernel: Kernel, namespace: str) -> Source:
         fast_body="\n".join(f"    {line}" for line in fast_body),
         general_body="\n".join(f"    {line}" for line in general_body),
     )
-    return Source(f"// {kernel.name!r}\n{text}", list(graph.scalars.values()))
+    return KernelSource(f"// {kernel.name!r}\n{text}", list(graph.scalars.values()))

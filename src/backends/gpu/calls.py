@@ -1,4 +1,4 @@
-"""The C++ with which an entry point hands a tensor's buffers to the loops, in either dialect."""
+"""Generates the C++ that passes a tensor's buffers from an entry point to the loops."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,6 +9,7 @@ from .templates import CHUNK
 
 
 def chunk_starts(kernel: Kernel) -> str:
+    """The arguments of `run_blocks` that point at the chunk's first entry in each buffer."""
     starts = [
         f"b_{name} + origin.{it.per}"
         if it.factored
@@ -38,7 +39,7 @@ def _stack(kernel: Kernel, cell: _Cell) -> str:
 
 
 def origin(kernel: Kernel, cell: _Cell, addresses: Sequence[str]) -> str:
-    """Lines, each after a line break, that find the chunk's place in any factored buffers."""
+    """The statements that define `origin`, the chunk's position in the factored buffers, if any."""
     if not kernel.factored:
         return ""
     value = f"origin_of(stack, piece * CHUNK, {aligned(kernel, addresses, 'column')})"
@@ -46,7 +47,7 @@ def origin(kernel: Kernel, cell: _Cell, addresses: Sequence[str]) -> str:
 
 
 def parts(kernel: Kernel, cell: _Cell, pointer: str) -> str:
-    """Lines that define `stack`, and a pointer to each summed buffer's parts, given its cell."""
+    """The statements that define `stack`, and a pointer to each summed buffer's partial sums."""
     numbered = enumerate(kernel.summed, len(kernel.buffers) + len(Stack._fields))
     lines = [f"  const auto p_{name} = {pointer.format(cell(at))};" for at, name in numbered]
     return "\n".join([_stack(kernel, cell), *lines])

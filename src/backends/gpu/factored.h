@@ -70,7 +70,7 @@ template <int BITS, int sign> FUNCTION int packed_code(const GLOBAL unsigned cha
   return unpack<BITS, sign>(base[index >> (BITS == 4 ? 1 : 2)], int(index & (8 / BITS - 1)));
 }
 
-// Over the lanes whose numbers differ only in the bits from `low` up to just below `high`.
+// The sum over lanes whose numbers differ only in the bits from `low` up to just below `high`.
 template <class T> FUNCTION T sum_lanes(T x, int low, int high) {
   ACROSS_LANES if (low <= lanes && lanes < high) x += exchange(x, lanes);
   return x;
@@ -93,7 +93,7 @@ template <class T> FUNCTION void add_row(LOCAL Columns<T>* columns, const LOCAL 
   }
 }
 
-// How many tiles have a part of each of a buffer's entries, and how many entries it has.
+// The number of tiles that contribute to each entry of a buffer, and the number of its entries.
 template <int PER> FUNCTION int parts_of(Stack stack) {
   return PER == PER_ROW ? stack.bands : PER == PER_COLUMN ? stack.strips : stack.bands * stack.strips;
 }
@@ -101,7 +101,7 @@ template <int PER> FUNCTION i64 entries_of(Stack stack) {
   return stack.matrices * (PER == PER_ROW ? stack.rows : PER == PER_COLUMN ? stack.columns : 1);
 }
 
-// A whole sum goes to the buffer, and a part of one to the workspace.
+// Stores a complete sum in the buffer, or a partial one in the workspace.
 template <int PER, class T, class Real>
 FUNCTION void put(GLOBAL T* buffer, GLOBAL Real* parts, Stack stack, int part, i64 entry, T sum) {
   if (parts_of<PER>(stack) == 1) buffer[entry] = sum;

@@ -1,7 +1,7 @@
 """How a GPU goes through a kernel with factored buffers. factored.h is the device's side.
 
-Those that are read cost the loop over blocks a load. Those that are summed take two passes of their
-own before it: warps sum tiles of the tensor, and then the tiles' parts are merged in order.
+A buffer that is read costs the loop over blocks one load. One that is summed takes two passes before
+that loop: warps sum tiles of the tensor, and then the tiles' partial sums are merged in order.
 """
 
 import dataclasses
@@ -26,7 +26,7 @@ class Pass(enum.Enum):
 
 @functools.cache
 def passes(kernel: Kernel) -> list[tuple[Kernel, Pass]]:
-    """Each with the kernel that it runs. The tiles must finish before the others start."""
+    """Return a kernel's passes, each with the kernel that it runs. The tiles must finish first."""
     if not kernel.summed:
         return [(kernel, Pass.BLOCKS)]
     buffers = {name: it for name, it in kernel.buffers.items() if name not in kernel.summed}
@@ -61,7 +61,7 @@ class Stack(NamedTuple):
         return cls(size // (rows * columns), rows, columns, across, down, *tiles)
 
     def _split(self, kernel: Kernel) -> list[tuple[str, int, int]]:
-        """For each summed buffer: its kind, the entries that are in parts, and the parts of each."""
+        """For each summed buffer: its kind, the entries that span tiles, and how many each spans."""
         parts = {"row": self.bands, "column": self.strips, "matrix": self.bands * self.strips}
         each = {"row": self.rows, "column": self.columns, "matrix": 1}
         kinds = (kernel.buffers[name].per for name in kernel.summed)
@@ -79,7 +79,7 @@ class Stack(NamedTuple):
 
 
 def extra_cells(kernel: Kernel) -> int:
-    """A table's cells after a tensor's buffers: its `Stack`, and where each buffer's parts go."""
+    """The number of table rows after the buffers': a `Stack`, and the addresses of partial sums."""
     return (len(Stack._fields) + len(kernel.summed)) * kernel.factored
 
 

@@ -3,17 +3,17 @@
 from ...core.kernels.kernel import Kernel
 from ..fusion.graph import REDUCTIONS, Graph, Level, Node
 from ..fusion.table import scalar_dtype
-from ..fusion.trace import Source, needed_for, trace
+from ..fusion.trace import KernelSource, needed_for, trace
 from .block_loop import pointer_types
 from .expressions import TYPES, definition, element_kind, packing, variable
 from .templates import fill
 
-#: Each kind of buffer's entry for the element at hand.
+#: The C++ for the current element's index, in each kind of buffer.
 _INDICES = {
     "element": "index", "block": "block", "row": "line", "matrix": "matrix",
     "column": "matrix * stack.columns + column",
 }  # fmt: skip
-#: The values that a tile finds otherwise than a loop over blocks does.
+#: The nodes whose C++ in a tile differs from that in a loop over blocks.
 _SOURCES = {
     "valid": "true",
     "block_key": "int(key + unsigned(block))",
@@ -27,7 +27,7 @@ def _summed_values(kernel: Kernel, graph: Graph) -> dict[str, Node]:
 
 
 def can_tile(kernel: Kernel) -> bool:
-    """A tile cuts across blocks, so what is summed may not depend on a block's extremes."""
+    """Whether tiles can compute the kernel's sums. They cut across blocks, and cannot reduce one."""
     values = _summed_values(kernel, Graph()).values() if kernel.summed else ()
     return not any(node.op in REDUCTIONS for node in needed_for(values))
 
@@ -44,8 +44,8 @@ def _definition(kernel: Kernel, node: Node) -> str:
     return f"const {TYPES[node.dtype]} {variable(node)} = {value};"
 
 
-def tile_loop(kernel: Kernel, namespace: str) -> Source:
-    """A C++ namespace with `run_tile`, which takes the buffers and then each summed one's parts.
+def tile_loop(kernel: Kernel, namespace: str) -> KernelSource:
+    """A C++ namespace with `run_tile`, which takes the buffers and then their partial sums.
 
     It needs a dialect's prelude, warp.h and factored.h before it.
     """
@@ -81,4 +81,4 @@ def tile_loop(kernel: Kernel, namespace: str) -> Source:
         after_row="\n".join(f"    {line}" for line in after_row),
         after_tile="\n".join(f"  {line}" for line in after_tile),
     )
-    return Source(f"// The sums of {kernel.name!r}\n{text}", list(graph.scalars.values()))
+    return KernelSource(f"// The sums of {kernel.name!r}\n{text}", list(graph.scalars.values()))

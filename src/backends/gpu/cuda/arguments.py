@@ -7,7 +7,7 @@ parameter group. All that stays the same is in a table with a column per tensor.
 
 import enum
 
-#: The words that any launch can carry, and one on CUDA 12.1 or later.
+#: The most words of arguments in a launch: on any card, and from CUDA 12.1 and sm_70 on.
 SMALL, LARGE = 512, 4095
 
 
@@ -29,7 +29,7 @@ class Row(enum.IntEnum):
     """
 
     END_CHUNK = 0
-    #: Its elements. A pass that does not go by chunks has a chunk's worth here for each warp.
+    #: Its number of elements. For a pass over tiles, it is the number of warps times `CHUNK`.
     SIZE = enum.auto()
     KEY = enum.auto()
     #: Which of the launch's kernels it takes, and how many totals that has.
@@ -40,7 +40,7 @@ class Row(enum.IntEnum):
     #: Indices of arguments: its row of scalars, and a word that is 0 if it has no gradient.
     SCALARS = enum.auto()
     PRESENT = enum.auto()
-    #: Addresses: its step count to read and to advance, its totals, and room for its chunks'.
+    #: Addresses: the step count to read, the one to advance, its totals, and its chunks' totals.
     COUNTER = enum.auto()
     ADVANCED = enum.auto()
     SUMS = enum.auto()
@@ -48,8 +48,8 @@ class Row(enum.IntEnum):
     BUFFERS = enum.auto()
 
 
-class Source(enum.IntEnum):
-    """Where a scalar is that the host does not have. It goes in the low bits of the address."""
+class ScalarLocation(enum.IntEnum):
+    """How a kernel finds a scalar that lives on the device. It goes in the address's low bits."""
 
     FLOAT_AT = 0
     DOUBLE_AT = enum.auto()
@@ -63,5 +63,6 @@ PAYLOAD_BITS = 51
 BOXED = -1 << 52
 
 
-def box(source: Source, address: int = 0) -> int:
-    return BOXED | address | source
+def box(location: ScalarLocation, address: int = 0) -> int:
+    """Return the word that stands for a scalar on the device."""
+    return BOXED | address | location

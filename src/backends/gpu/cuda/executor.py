@@ -29,7 +29,7 @@ from ..factored import passes
 from ..probe import probe
 from ..tile_loop import can_tile
 from .arguments import SMALL
-from .packing import CudaCalls, PackedLaunch, Start
+from .packing import CudaCalls, PackedLaunch, StartKernel
 from .scalar_kernel import ScalarKernel
 from .source import cuda_kernel, cuda_source
 
@@ -39,14 +39,14 @@ class CudaRuntime:
 
     def __init__(self, calls: CudaCalls) -> None:
         self.calls = calls
-        self._entries: dict[tuple[tuple[Kernel, ...], int], Start] = {}
+        self._entries: dict[tuple[tuple[Kernel, ...], int], StartKernel] = {}
         self._free_flags: Iterator[Any] = iter(())
         #: Never freed, as a kernel that is still queued may write to one.
         self._pinned: list[Any] = []
         self.scalar_kernel = functools.cache(self._compile_scalars)
 
-    def entry(self, kernels: tuple[Kernel, ...], capacity: int) -> Start:
-        """The kernels' entry point, once each has matched the portable path through it."""
+    def entry(self, kernels: tuple[Kernel, ...], capacity: int) -> StartKernel:
+        """Return the entry point for these kernels. At first use it is compiled, and each is probed."""
         if (kernels, capacity) not in self._entries:
             start = self.calls.compile(cuda_source(kernels, capacity))
             for kernel in kernels:
@@ -55,8 +55,8 @@ class CudaRuntime:
             self._entries[kernels, capacity] = start
         return self._entries[kernels, capacity]
 
-    def entry_for(self, kernels: tuple[Kernel, ...], words: int) -> tuple[Start, int]:
-        """An entry point that takes at least this many words, and how many it does."""
+    def entry_for(self, kernels: tuple[Kernel, ...], words: int) -> tuple[StartKernel, int]:
+        """Return an entry point that takes at least this many words, and its capacity."""
         capacity = SMALL if words <= SMALL else self.calls.capacity
         return self.entry(kernels, capacity), capacity
 
@@ -64,7 +64,7 @@ class CudaRuntime:
         self,
         kernel: Kernel,
         kernels: tuple[Kernel, ...],
-        entry_for: Callable[[int], tuple[Start, int]],
+        entry_for: Callable[[int], tuple[StartKernel, int]],
         batch: Batch,
     ) -> Totals | None:
         """Launch one of an entry point's kernels once."""
@@ -86,7 +86,7 @@ class CudaRuntime:
             return None
 
     def flag(self) -> Any:
-        """A vector of one integer that the device can set and the host can read at any time."""
+        """Return a vector of one integer that the device can set and the host can read at any time."""
         if (flag := next(self._free_flags, None)) is None:
             self._pinned.append(self.calls.pinned(512))
             self._free_flags = iter(self._pinned[-1][:, None])
@@ -98,7 +98,7 @@ class CudaRuntime:
 
 
 def _as_float(value: Scalar) -> Scalar:
-    """A number, or an array of a dtype that a kernel can read a scalar from."""
+    """Return a scalar as a kernel can read it: a number, or a float32 or float64 array."""
     if is_number(value) or dtype_name(value) in ("float32", "float64"):
         return value
     xp = array_namespace(value)
@@ -114,7 +114,7 @@ class CudaLauncher(TableLauncher):
         runtime.entry((kernel,), SMALL)
 
     def bind(self, table: TensorTable) -> None:
-        """`CudaExecutor` binds all tables together. Any that it cannot take come as batches."""
+        """Bind nothing: `CudaExecutor` binds all tables together, and runs any others as batches."""
 
     def __call__(self, batch: Batch) -> Totals | None:
         runtime, kernels = self._runtime, (self.kernel,)
@@ -240,7 +240,7 @@ class CudaExecutor(Executor):
         return evaluate
 
     def _readable(self, value: Scalar) -> Scalar:
-        """The value in a form that the kernel can read. Our own totals are that already."""
+        """Return an input as the scalar kernel can read it. It adds up only float64 columns."""
         if isinstance(value, ColumnSum):
             return value if dtype_name(value.matrix) == "float64" else self.total(value)
         return _as_float(value)

@@ -15,11 +15,12 @@ from ....core.runtime.executor import DeviceCounter, Operands, Scalars, TensorTa
 from ...fusion.table import scalar_dtype
 from ..factored import Pass, Stack, extra_cells, passes
 from ..templates import CHUNK, THREADS
-from .arguments import Header, Row, Source, box
+from .arguments import Header, Row, ScalarLocation, box
 from .source import cuda_cases, cuda_kernel
 
 #: Launches this many groups of `THREADS` threads, with the words at this address as the argument.
-Start = Callable[[int, int], None]
+StartKernel = Callable[[int, int], None]
+_LOCATIONS = {"float32": ScalarLocation.FLOAT_AT, "float64": ScalarLocation.DOUBLE_AT}
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class CudaCalls:
     """The calls into a library that can run a CUDA kernel. Only `download` waits for the device."""
 
     #: Raises `Unavailable` if the source does not compile. Launches go to the current stream.
-    compile: Callable[[str], Start]
+    compile: Callable[[str], StartKernel]
     address: Callable[[Array], int]
     upload: Callable[[Any], Array]
     download: Callable[[Array], Any]
@@ -49,18 +50,17 @@ class Words:
         self._doubles = self.array.data.cast("B").cast("d")
 
     def set_scalar(self, index: int, value: Scalar) -> None:
-        """A number goes by value, and a float32 or float64 array on the device by its address."""
+        """Pass a number by value, or a float32 or float64 array on the device by its address."""
         if is_number(value):
             self._doubles[index] = value
         else:
-            source = {"float32": Source.FLOAT_AT, "float64": Source.DOUBLE_AT}[dtype_name(value)]
-            self.integers[index] = box(source, self._calls.address(value))
+            self.integers[index] = box(_LOCATIONS[dtype_name(value)], self._calls.address(value))
 
 
 class _Job(NamedTuple):
     """One pass over a table. Only a kernel with sums has more than one."""
 
-    #: The place of the table among those that are bound.
+    #: The index of the table among those that are bound.
     number: int
     table: TensorTable
     which: Pass
@@ -68,7 +68,7 @@ class _Job(NamedTuple):
 
 
 def _jobs(tables: Sequence[TensorTable]) -> list[_Job]:
-    """Tiles come first. A table's last pass advances its counters."""
+    """Return every table's passes, those over tiles first. A table's last advances its counters."""
     jobs = []
     for number, table in enumerate(tables):
         for kernel, which in (cases := passes(table.kernel)):
@@ -99,7 +99,7 @@ def _split(
 ) -> Iterator[tuple[list[_Segment], int]]:
     """The segments and the number of words of each launch.
 
-    One is enough for nearly any model, or two if there are tiles, which all else must wait for.
+    One launch is enough for nearly any model. Tiles take another, as the rest must wait for them.
     """
     segments: list[_Segment] = []
     used = len(Header)
@@ -121,24 +121,24 @@ def _split(
 
 
 class _Part(NamedTuple):
-    start: Start
+    start: StartKernel
     groups: int
     words: Words
     segments: list[_Segment]
 
 
 class PackedLaunch:
-    """Tables whose tensors all lie in place, bound to one compiled entry point.
+    """Tables of contiguous, aligned tensors, bound to one compiled entry point.
 
-    `entry_for(words)` gives one for `kernels` that takes that many words, and its capacity. An
-    `inline` table travels among the arguments, which suits a single call. Any other is copied to the
-    device once.
+    `entry_for(words)` returns an entry point for `kernels` that takes at least that many words, and
+    its capacity. With `inline` the table is passed among the arguments, which suits a single call.
+    Otherwise it is copied to the device once.
     """
 
     def __init__(
         self,
         calls: CudaCalls,
-        entry_for: Callable[[int], tuple[Start, int]],
+        entry_for: Callable[[int], tuple[StartKernel, int]],
         kernels: Sequence[Kernel],
         tables: Sequence[TensorTable],
         *,
@@ -149,10 +149,10 @@ class PackedLaunch:
         self._calls, self._cases, self._tables = calls, cuda_cases(kernels), tables
         self._jobs = _jobs(tables)
         self._height = Row.BUFFERS + max(len(it.buffers) + extra_cells(it) for it in kernels)
-        #: The device's arrays whose addresses the launches carry.
+        #: Keeps alive the device's arrays whose addresses the launches carry.
         self._owned: list[Any] = [counter]
         self._totals: list[Totals | None] = [None] * len(tables)
-        #: By table, the cells that say where its summed buffers' parts go.
+        #: By table, the cells that say where its partial sums go.
         self._parts_at: dict[int, Any] = {}
         columns = list(map(self._columns, self._jobs))
         splits = list(_split(self._jobs, calls.capacity, self._height * inline))
@@ -177,7 +177,7 @@ class PackedLaunch:
             self._parts[0].words.array[Header.OPTIMIZER_COUNTER] = calls.address(counter.array)
 
     def _columns(self, job: _Job) -> Any:
-        """A job's cells, but for those that depend on the launch. It allocates the workspace."""
+        """Allocate a job's workspace, and return its table without the rows that depend on the launch."""
         table = job.table
         kernel, count, address = table.kernel, len(table.sizes), self._calls.address
         cells = np.zeros((self._height, count), np.int64)
@@ -204,7 +204,7 @@ class PackedLaunch:
         return cells
 
     def _describe_matrices(self, job: _Job, cells: Any) -> None:
-        """Fill in `extra_cells`. The tiles allocate room for their parts, which the merge reads."""
+        """Fill in `extra_cells`. The pass over tiles allocates the partial sums that the merge reads."""
         kernel = job.table.kernel
         stacks = list(map(Stack.of, job.table.sizes, job.table.matrix_shapes))
         extra = cells[Row.BUFFERS + len(kernel.buffers) :][: extra_cells(kernel)]
@@ -223,7 +223,7 @@ class PackedLaunch:
         cells[Row.SIZE] = [CHUNK * it.warps(kernel, job.which) for it in stacks]
 
     def _place(self, segments: Sequence[_Segment], columns: Sequence[Any]) -> tuple[Any, int]:
-        """Give the segments their words. Returns the launch's table, and the first free word."""
+        """Assign the segments their arguments. Return the launch's table, and the first free word."""
         used, parts = len(Header), []
         for it in segments:
             table, count = self._jobs[it.job].table, it.stop - it.start
@@ -241,7 +241,7 @@ class PackedLaunch:
         return joined, used
 
     def _addresses(self, table: TensorTable, given: Operands) -> dict[str, Any]:
-        """Those that vary, for each of the table's tensors. An inactive one has 0."""
+        """Return the addresses that change between calls, by buffer. An inactive tensor's is 0."""
         columns = {}
         for name in _varying(table):
             column: Any = given.addresses.get(name) or list(
@@ -255,12 +255,12 @@ class PackedLaunch:
 
     def _on_device(self, table: TensorTable, given: Operands) -> tuple[dict[str, int], int]:
         """The words of the scalars that differ by tensor, and the bytes between tensors' sums."""
-        words = {} if table.counters is None else {"step": box(Source.NEXT_STEP)}
+        words = {} if table.counters is None else {"step": box(ScalarLocation.NEXT_STEP)}
         if given.tensor_scalars is None:
             return words, 0
         names, sums = given.tensor_scalars
         addresses = itertools.count(self._calls.address(sums), 8)
-        words |= {name: box(Source.TENSOR_SCALAR, at) for name, at in zip(names, addresses)}
+        words |= {name: box(ScalarLocation.TENSOR_SCALAR, at) for name, at in zip(names, addresses)}
         return words, 8 * len(names)
 
     def __call__(

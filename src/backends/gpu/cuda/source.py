@@ -9,7 +9,7 @@ from ....core.kernels.kernel import Kernel
 from ....core.runtime.executor import ScalarFunction
 from ...fusion import table
 from ...fusion.scalars import ScalarProgram
-from ...fusion.trace import Source, trace_scalars
+from ...fusion.trace import KernelSource, trace_scalars
 from .. import calls
 from ..block_loop import block_loop, pointer_types
 from ..expressions import TYPES
@@ -51,7 +51,7 @@ def _preamble(capacity: int) -> list[str]:
     constants = {"CAPACITY": capacity, "CHUNK": CHUNK, "WARPS_PER_BLOCK": THREADS // 32}
     constants |= {"PAYLOAD_BITS": arguments.PAYLOAD_BITS}
     constants |= {
-        it.name: it.value for it in (*arguments.Header, *arguments.Row, *arguments.Source)
+        it.name: it.value for it in (*arguments.Header, *arguments.Row, *arguments.ScalarLocation)
     }
     listed = "".join(f"\n  {name} = {value}," for name, value in constants.items())
     declarations = fill("cuda/arguments.h", constants=listed, boxed=f"{arguments.BOXED}ll")
@@ -59,7 +59,7 @@ def _preamble(capacity: int) -> list[str]:
 
 
 class CudaKernel(NamedTuple):
-    #: The namespace's name stands as "$namespace".
+    #: C++, with the placeholder "$namespace" for its namespace's name.
     text: str
     #: The scalars that it reads, in the order of their words.
     inputs: list[str]
@@ -86,7 +86,7 @@ def cuda_kernel(kernel: Kernel, which: Pass = Pass.BLOCKS) -> CudaKernel:
         if which == Pass.TILES:
             loop, work = tile_loop(kernel, "$namespace"), calls.run_tile(kernel, "tensor[KEY]")
         else:
-            loop = Source(f"namespace $namespace {{ typedef {real} real; }}\n", [])
+            loop = KernelSource(f"namespace $namespace {{ typedef {real} real; }}\n", [])
             work = calls.merge(kernel)
         finish = "  finish_chunk<0>(arguments, tensor.index, scalars, lane);\n"
         work = "\n".join([definitions, calls.parts(kernel, _cell, "(real*){}"), work, finish])
@@ -110,7 +110,7 @@ def _fits_96_registers(kernel: Kernel) -> bool:
 
 
 def cuda_cases(kernels: Sequence[Kernel]) -> list[tuple[Kernel, Pass]]:
-    """What an entry point can run, in the order of its numbers for them."""
+    """Return the passes of an entry point, in the order of the cases of its switch."""
     return [case for kernel in kernels for case in passes(kernel)]
 
 

@@ -9,7 +9,7 @@ struct Tensor {
   }
   __device__ i64 operator[](int row) const { return table[row * tensors + index]; }
   __device__ i64 chunks() const { return ((*this)[SIZE] + CHUNK - 1) / CHUNK; }
-  // Counts the warp's chunk from the start of this tensor.
+  // The index of a chunk within this tensor, from its index within the launch.
   __device__ i64 piece(i64 chunk) const { return chunk - ((*this)[END_CHUNK] - chunks()); }
 };
 
@@ -20,7 +20,7 @@ FUNCTION i64 address_in(const Arguments& arguments, i64 cell) {
   return cell < CAPACITY ? arguments.words[cell] : cell;
 }
 
-// Each warp takes a ticket when it is done. The last of a tensor adds up the chunks' totals, always
+// Each warp increments a counter when it is done. A tensor's last adds up the chunks' totals, always
 // in the same order, and advances the step count, which all the others have read by then. It leaves
 // the workspace at zero, so a chunk whose totals are zero, as a step's usually are, writes nothing.
 template <int COUNT, class Real>

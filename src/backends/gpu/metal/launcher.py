@@ -17,7 +17,7 @@ from ..tile_loop import can_tile
 from .source import metal_source, metal_sums_source
 
 #: Launches this many groups of `THREADS` threads. Arguments are device arrays and integers.
-Start = Callable[[int, Sequence[Any]], None]
+StartKernel = Callable[[int, Sequence[Any]], None]
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,8 @@ class MetalRuntime:
     """The calls into a library that can run a Metal kernel."""
 
     #: Raises `Unavailable` if the source does not compile.
-    compile: Callable[[str], Start]
-    #: An array's offset in bytes within its buffer, to tell its alignment by.
+    compile: Callable[[str], StartKernel]
+    #: An array's offset in bytes within its buffer, which gives its alignment.
     offset: Callable[[Array], int]
     upload: Callable[[Any], Array]
     download: Callable[[Array], Any]
@@ -34,7 +34,7 @@ class MetalRuntime:
 
 
 def metal_launcher(kernel: Kernel, runtime: MetalRuntime) -> Launcher | None:
-    """The compiled kernel, once it has matched the portable path on made-up data."""
+    """Compile and probe a kernel, and return its launcher. None leaves it to the portable path."""
     if not can_tile(kernel):
         return None
     makers = {Pass.TILES: _sums, Pass.BLOCKS: _blocks}
@@ -90,7 +90,7 @@ def _blocks(kernel: Kernel, runtime: MetalRuntime) -> Launcher:
 
 
 def _sums(kernel: Kernel, runtime: MetalRuntime) -> Launcher:
-    """The tiles and their merge. Launches run in order, so all tensors share one workspace."""
+    """Return the launcher of the tiles and their merge. All tensors share one workspace, in turn."""
     text, expressions = metal_sums_source(kernel)
     start, program = runtime.compile(text), ScalarProgram(expressions)
 

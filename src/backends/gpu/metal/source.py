@@ -3,7 +3,7 @@
 from ....core.errors import Unavailable
 from ....core.kernels.kernel import Kernel
 from ...fusion import table
-from ...fusion.trace import Source
+from ...fusion.trace import KernelSource
 from .. import calls
 from ..block_loop import block_loop, pointer_types
 from ..factored import factored_header
@@ -25,7 +25,7 @@ def _parameters(kernel: Kernel) -> str:
     return ",\n    ".join(f"{pointer} b_{name}" for name, pointer in pointer_types(kernel).items())
 
 
-def metal_source(kernel: Kernel) -> Source:
+def metal_source(kernel: Kernel) -> KernelSource:
     """The source, and the scalars that the host works out for it, as Metal has no doubles."""
     start, loop = _preamble(kernel), block_loop(kernel, "generated")
     offsets = list(map(_cell, range(len(kernel.buffers))))
@@ -45,11 +45,11 @@ def metal_source(kernel: Kernel) -> Source:
         scalars_row=table.SCALARS,
         end_row=table.END_CHUNK,
     )
-    return Source("\n".join([*start, loop.text, entry]), loop.scalars)
+    return KernelSource("\n".join([*start, loop.text, entry]), loop.scalars)
 
 
-def metal_sums_source(kernel: Kernel) -> Source:
-    """The same for the two passes that write a kernel's summed buffers."""
+def metal_sums_source(kernel: Kernel) -> KernelSource:
+    """As `metal_source`, for the two passes that write a kernel's summed buffers."""
     start, loop = _preamble(kernel), tile_loop(kernel, "generated")
     entry = fill(
         "metal/sums.h",
@@ -62,4 +62,4 @@ def metal_sums_source(kernel: Kernel) -> Source:
         merge=calls.merge(kernel),
         run_tile=calls.run_tile(kernel, f"CELL({table.KEY})"),
     )
-    return Source("\n".join([*start, loop.text, entry]), loop.scalars)
+    return KernelSource("\n".join([*start, loop.text, entry]), loop.scalars)

@@ -5,10 +5,10 @@ import torch
 from ....core.errors import Unavailable
 from ....core.kernels.kernel import Kernel, Launcher
 from ..templates import NAME, THREADS
-from .launcher import MetalRuntime, Start, metal_launcher
+from .launcher import MetalRuntime, StartKernel, metal_launcher
 
 
-def _compile(text: str) -> Start:
+def _compile(text: str) -> StartKernel:
     if not hasattr(torch.mps, "compile_shader"):
         raise Unavailable(f"torch {torch.__version__} has no torch.mps.compile_shader; upgrade it")
     try:

@@ -18,27 +18,27 @@ CHUNK = 1 << 16
 LINE = 64
 
 
-class Tiling(NamedTuple):
-    #: The elements whose blocks go through their loops together.
+class Grouping(NamedTuple):
+    #: The number of elements in a group of blocks, which go through each loop together.
     group: int
-    #: How many elements ahead memory is fetched.
+    #: The prefetch distance, in elements.
     ahead: int
 
 
-def tiling_for(kernel: Kernel, program: Program, target: Target) -> Tiling:
+def grouping_for(kernel: Kernel, program: Program, target: Target) -> Grouping:
     if [it.access for it in kernel.buffers.values() if not it.factored] == ["read"]:
-        return Tiling(kernel.block, 2048)  # One stream alone has to keep memory busy.
+        return Grouping(kernel.block, 2048)  # A single stream must prefetch far to saturate memory.
     if not kernel.blockwise:
-        return Tiling(kernel.block, 448)
+        return Grouping(kernel.block, 448)
     # A larger group amortizes the per-block arithmetic, but takes more of the first-level cache.
     # That pays in a kernel bound by arithmetic: one of several loops, and short blocks or few bytes.
     bits = sum(BITS[it.element] for it in kernel.buffers.values() if it.per == "element")
     has_many_loops = len(Schedule(program, kernel).loops) > 2
     group = 1024 if has_many_loops and (kernel.block < 256 or bits <= 48) else 512
     if not target.cpu.startswith("znver"):  # Measured on Skylake, whose first-level cache is small.
-        return Tiling(group, group + 128)
-    # Measured on Zen 5, which gets through a group before memory has answered, and on Zen 3.
-    return Tiling(group, group + 768 if target.register == 16 else group * 7 // 8)
+        return Grouping(group, group + 128)
+    # Measured on Zen 5, which finishes a group within the latency of memory, and on Zen 3.
+    return Grouping(group, group + 768 if target.register == 16 else group * 7 // 8)
 
 
 def lines_to_fetch(
@@ -46,7 +46,7 @@ def lines_to_fetch(
 ) -> list[list[tuple[str, int]]]:
     """For each loop, the buffers and byte offsets that an iteration over `width` elements fetches.
 
-    Each loop takes whole buffers in proportion to its time, so that memory is busy throughout.
+    Buffers are shared out in proportion to the loops' costs, so that memory is busy throughout.
     """
     shares: list[list[tuple[str, int]]] = [[] for _ in loops]
     # The processor's own prefetching serves one loop best, unless work on tiles interrupts it.
