@@ -1,4 +1,4 @@
-"""Time AdamW's step beside torch, bitsandbytes and torchao, and the memory-bandwidth limit."""
+"""Time AdamW's step beside other libraries' and the memory-bandwidth limit."""
 
 import argparse
 import functools
@@ -6,7 +6,8 @@ import importlib
 import importlib.util
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+import pkgutil
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +18,18 @@ from ..core.arrays import Array, size_of
 from ..core.runtime.device import device_of
 from . import workloads
 from .table import table
-from .timing import interleaved, peak_growth
+from .timing import Prepared, interleaved, peak_growth
 
 BASELINE, BANDWIDTH, COPY = "torch fused float32", "memory-bandwidth limit", "device copy"
 #: Programs read `--json`, so its keys outlast the table's labels.
 _JSON_KEYS = {BANDWIDTH: "plain pass"}
+DEEPSPEED = "DeepSpeedCPUAdam float32"
+#: Each one's package, and what makes the optimizer.
 _OTHER_LIBRARIES = {
-    "bitsandbytes 8-bit": ("bitsandbytes", "AdamW8bit"),
-    "torchao 8-bit": ("torchao", "AdamW8bit"),
-    "torchao 4-bit": ("torchao", "AdamW4bit"),
+    DEEPSPEED: ("deepspeed", f"{__package__}.deepspeed_adam:adamw"),
+    "bitsandbytes 8-bit": ("bitsandbytes", "bitsandbytes.optim:AdamW8bit"),
+    "torchao 8-bit": ("torchao", "torchao.optim:AdamW8bit"),
+    "torchao 4-bit": ("torchao", "torchao.optim:AdamW4bit"),
 }
 #: A step, and a function that gives the bytes of its state.
 TimedStep = tuple[Callable[[], object], Callable[[], int]]
@@ -38,7 +42,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", type=int, help="for slimstep and the other libraries alike")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument(
-        "--no-peers", action="store_true", help="leave out bitsandbytes and torchao"
+        "--no-peers", action="store_true", help="leave out DeepSpeed, bitsandbytes and torchao"
+    )
+    parser.add_argument(
+        "--store",
+        action="store_true",
+        help="time clipped steps from the int8 gradient store, on bfloat16 weights on the CPU",
     )
     parser.add_argument("--json", type=Path, metavar="FILE")
 
@@ -72,6 +81,19 @@ def _torch_bytes(value: Any) -> int:
     return int(getattr(value, "nbytes", 0))
 
 
+def _other_optimizers(params: list[Any], names: Iterable[str]) -> dict[str, Any]:
+    """Return those of these other libraries' optimizers that are installed and can be made."""
+    optimizers = {}
+    for name in names:
+        package, maker = _OTHER_LIBRARIES[name]
+        if importlib.util.find_spec(package) and (name != DEEPSPEED or params[0].is_cpu):
+            try:
+                optimizers[name] = pkgutil.resolve_name(maker)(params)
+            except Exception as error:  # DeepSpeed's needs a C++ compiler and ninja.
+                print(f"{name} failed, and is left out: {error}")
+    return optimizers
+
+
 def _torch_steps(params: list[Any], ours: bool, others: bool) -> Iterator[tuple[str, TimedStep]]:
     import torch
 
@@ -85,11 +107,9 @@ def _torch_steps(params: list[Any], ours: bool, others: bool) -> Iterator[tuple[
             f"slimstep {s}": functools.partial(optim.AdamW, state=s)
             for s in ("fp32", "int8", "int4")
         }
-    for name, (package, kind) in _OTHER_LIBRARIES.items():
-        if others and importlib.util.find_spec(package):
-            makers[name] = getattr(importlib.import_module(f"{package}.optim"), kind)
-    for name, make in makers.items():
-        optimizer = make(params)
+    optimizers = {name: make(params) for name, make in makers.items()}
+    optimizers |= _other_optimizers(params, _OTHER_LIBRARIES if others else ())
+    for name, optimizer in optimizers.items():
         yield name, (optimizer.step, functools.partial(_torch_bytes, optimizer.state))
 
 
@@ -148,11 +168,37 @@ def _meters(
     return functools.partial(torch.cuda.synchronize, device.number), peak
 
 
-def run(options: argparse.Namespace) -> int:
-    if options.rounds < 1:
-        raise ValueError(f"--rounds must be at least 1, got {options.rounds}")
-    if options.threads is not None:
-        os.environ["SLIMSTEP_NUM_THREADS"] = str(options.threads)
+def _time_the_store(options: argparse.Namespace) -> dict[str, dict[str, float]]:
+    """Print the table for `--store`, and return its figures."""
+    if (options.backend or "torch", DeviceId.parse(options.device).kind) != ("torch", "cpu"):
+        raise ValueError("--store times torch tensors on the CPU; leave out --backend and --device")
+    registry.by_name("torch")
+    import torch
+
+    from .bench_store import PLAIN, store_steps
+
+    torch.set_num_threads(default_threads())
+    shapes, tensors = workloads.MODELS[options.model](), []
+    for weight, grad in workloads.arrays(shapes):
+        tensors.append(torch.nn.Parameter(torch.from_numpy(weight)))
+        tensors[-1].grad = torch.from_numpy(grad)
+    others = _other_optimizers(tensors, [] if options.no_peers else [DEEPSPEED])
+    others = others or {BASELINE: torch.optim.AdamW(tensors, fused=True)}
+    steps = {name: Prepared(it.step) for name, it in others.items()} | dict(store_steps(tensors))
+    interleaved(steps, 1)  # The first steps compile and allocate.
+    times, size = interleaved(steps, options.rounds), workloads.count(shapes)
+    bases = (*others, PLAIN.format("int8"))
+    print(f"{len(shapes)} tensors, {size:,} bfloat16 parameters, cpu, {default_threads()} threads")
+    rows = [
+        (name, f"{t * 1e3:.1f}", f"{t / size * 1e9:.3g}", *(f"{t / times[it]:.2f}" for it in bases))
+        for name, t in times.items()
+    ]
+    print(table(("step", "ms", "ns/param", *(f"× {it}" for it in bases)), rows))
+    return {name: {"seconds": t, "ratio": t / times[bases[0]]} for name, t in times.items()}
+
+
+def _time_float32_steps(options: argparse.Namespace) -> dict[str, dict[str, Any]]:
+    """Print the main table, and return its figures."""
     device, shapes = DeviceId.parse(options.device), workloads.MODELS[options.model]()
     steps, size = dict(_steps(options, device)), workloads.count(shapes)
     wait, peak = _meters(device, options.backend)
@@ -205,6 +251,15 @@ def run(options: argparse.Namespace) -> int:
         print(
             f"int8 moves its bytes at {times[COPY] / times['slimstep int8']:.0%} of the copy's rate"
         )
+    return results
+
+
+def run(options: argparse.Namespace) -> int:
+    if options.rounds < 1:
+        raise ValueError(f"--rounds must be at least 1, got {options.rounds}")
+    if options.threads is not None:
+        os.environ["SLIMSTEP_NUM_THREADS"] = str(options.threads)
+    results = (_time_the_store if options.store else _time_float32_steps)(options)
     if options.json:
         options.json.write_text(json.dumps(results, indent=1) + "\n")
     return 0

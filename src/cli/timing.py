@@ -8,9 +8,20 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 #: A step that has taken this many seconds in all is timed no more, once it has three times.
 _PATIENCE = 8.0
+
+
+class Prepared(NamedTuple):
+    """A step, and the work that has to come before each run of it and is not timed."""
+
+    step: Callable[[], object]
+    prepare: Callable[[], object] = lambda: None
+
+    def __call__(self) -> None:
+        self.step()
 
 
 def interleaved(
@@ -21,6 +32,8 @@ def interleaved(
     for _ in range(rounds):
         for name, step in steps.items():
             if len(times[name]) < 3 or sum(times[name]) < _PATIENCE:
+                if isinstance(step, Prepared):
+                    step.prepare()
                 wait()
                 start = time.perf_counter()
                 step()

@@ -23,6 +23,7 @@ def test_kernel(arguments, expected, capsys):
     assert expected in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_printed_cuda_compiles_as_it_stands(capsys):
     main(["kernel", "--optimizer", "adamw", "--state", "int8", "--target", "cuda"])
     assert "slimstep_kernel" in nvrtc.compile_cubin(capsys.readouterr().out, "sm_80").log
@@ -35,6 +36,7 @@ def test_printed_cuda_compiles_as_it_stands(capsys):
         ("kernel --optimizer lion --amsgrad", "lion has no option amsgrad"),
         ("kernel --target metal --dtype float64", "Metal has no float64"),
         ("bench --device cuda:9", "no device cuda:9"),
+        ("bench --store --backend numpy", "--store times torch tensors on the CPU"),
         ("conformance --rule math:pi", "neither a Rule"),
     ],
 )
@@ -62,3 +64,23 @@ def test_bench_reports_each_contender(backend, tmp_path, monkeypatch):
         "torch fused float32": 8, "slimstep fp32": 8, "slimstep int8": 2.05, "slimstep int4": 1.09,
         "plain pass": 2,
     }  # fmt: skip
+
+
+@pytest.mark.slow
+def test_bench_of_the_store_times_steps_that_move_the_weights(tmp_path, monkeypatch):
+    import torch
+
+    from slimstep.cli.bench_store import store_steps
+
+    monkeypatch.setitem(workloads.MODELS, "small", lambda: [(64, 256)])
+    flags = ["--store", "--model=small", "--rounds=1", "--no-peers", f"--json={tmp_path}/out"]
+    assert main(["bench", *flags]) == 0
+    results = json.loads((tmp_path / "out").read_text())
+    assert results["torch fused float32"]["ratio"] == 1 and len(results) == 7
+    # `bfloat16()` copies nothing here, so the steps move this very tensor.
+    weight = torch.zeros(64, 256, dtype=torch.bfloat16, requires_grad=True)
+    weight.grad = torch.ones_like(weight)
+    for name, it in 2 * list(store_steps([weight])):
+        before = weight.detach().clone()
+        it.prepare(), it.step()
+        assert torch.equal(weight, before) == name.startswith("adding")
