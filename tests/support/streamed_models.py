@@ -122,22 +122,24 @@ def loss_of(model, device=DEVICE):
     return model(image, times, given).sample.square().mean()
 
 
-def pair(make, device=DEVICE, **options):
+def pair(make, resident_on=DEVICE, **options):
     """A model on the device, and an equal one that is streamed to it."""
     torch.manual_seed(0)
     model = make()
-    resident = copy.deepcopy(model).to(device)
-    so.stream(model, device, **options)
+    resident = copy.deepcopy(model).to(resident_on)
+    so.stream(model, DEVICE, **options)
     return resident, model
 
 
-def train(model, optimizer=None, device=DEVICE, context=contextlib.nullcontext, steps=2):
-    """Steps of two micro-batches each. Returns the losses."""
+def train(
+    model, optimizer=None, device=DEVICE, context=contextlib.nullcontext, steps=2, micro_batches=2
+):
+    """Take some steps, and return each micro-batch's loss."""
     optimizer = optimizer or torch.optim.SGD(model.parameters(), 0.1, foreach=False)
     torch.manual_seed(1)
     losses = []
     for _ in range(steps):
-        for _ in range(2):
+        for _ in range(micro_batches):
             with context():
                 loss = loss_of(model, device)
             loss.backward()

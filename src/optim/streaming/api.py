@@ -49,8 +49,7 @@ class Streaming:
             dict.fromkeys(it for block in runner.cache.plan.blocks for it in block.params)
         )
         if runner.offload and size_of(params) <= host.memory_for_this_process()[0]:
-            for param in params:
-                host.move(param, torch.empty_like(param))
+            host.rehouse([it for it in params if it.is_cpu], None)
 
     def __enter__(self) -> Self:
         return self
@@ -86,33 +85,21 @@ def stream(
         ValueError: The model cannot be streamed, or not within the budget.
         MemoryError: The host has too little memory.
     """
-    checks.check_model(model)
     device, budget = checks.check_device(device), checks.check_budget(budget)
+    checks.check_model(model, device)
     layers = None if blocks is None else checks.check_blocks(model, blocks)
     place = parse_offload(offload, offload_dir)
     disk = place if offload == "disk" else None
-    plan = Plan(model, layers, budget)
-    if 0 < budget < plan.least_budget and device.type != "cpu":
-        raise ValueError(
-            f"budget={budget:,.0f} is too small: the blocks in use and their gradients need "
-            f"{plan.least_budget:,} bytes; raise it, or choose smaller blocks with blocks="
-        )
     moving = {name: it for name, it in model.named_parameters() if disk or not it.is_cpu}
     checks.check_separate(moving)
-    params = list(moving.values())
-    buffer_bytes = plan.host_bytes if has_streams(device) else 0
+    buffer_bytes = Plan(model, layers).host_bytes if has_streams(device) else 0
     host.check_room([] if disk else list(model.parameters()), buffer_bytes)
 
     runner = Runner(model, device, layers, budget, disk)
-    with torch.inference_mode(False), contextlib.ExitStack() as undo:
-        if disk:
-            homes = host.scratch_like(params, disk.directory)
-        else:
-            homes = [torch.empty_like(it, device="cpu") for it in params]
+    host.rehouse(list(moving.values()), disk)
+    with contextlib.ExitStack() as undo:
         undo.callback(Streaming(runner).remove)
         runner.adopt(model)
-        for param, home in zip(params, homes):
-            host.move(param, home)
         _move_buffers(model, device)
         undo.pop_all()
     return Streaming(runner)
@@ -127,4 +114,5 @@ def streaming_of(model: nn.Module) -> Streaming | None:
 def _move_buffers(model: nn.Module, device: torch.device) -> None:
     for module in model.modules():
         for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
-            setattr(module, name, buffer.to(device))
+            with torch.inference_mode(False):
+                setattr(module, name, buffer.to(device))

@@ -69,22 +69,21 @@ def is_callable(module: nn.Module) -> bool:
 
 def divide(model: nn.Module, layers: Collection[nn.Module]) -> list[Block]:
     """A block for each of `layers`, and blocks for all other parameters, in the model's order."""
-    layers, seen = set(layers), set()
     largest = max((size_of(it.parameters()) for it in layers), default=0)
+    return list(_blocks_in(model, set(layers), largest, seen=set()))
 
-    def blocks_in(module: nn.Module) -> Iterator[Block]:
-        if module in seen or not (params := list(module.parameters())):
-            return
-        seen.add(module)
-        own = list(module.parameters(recurse=False))
-        is_whole = len(own) == len(params) or (
-            size_of(params) <= largest and layers.isdisjoint(module.modules())
-        )
-        if module in layers or (is_whole and is_callable(module)):
-            yield Block(params, id(module), module in layers)
-            return
-        yield from (Block([it], None, False) for it in own)
-        for child in module.children():
-            yield from blocks_in(child)
 
-    return list(blocks_in(model))
+def _blocks_in(
+    module: nn.Module, layers: set[nn.Module], largest: int, seen: set[nn.Module]
+) -> Iterator[Block]:
+    if module in seen or not (params := list(module.parameters())):
+        return
+    seen.add(module)
+    own = list(module.parameters(recurse=False))
+    is_small = size_of(params) <= largest and layers.isdisjoint(module.modules())
+    if module in layers or ((is_small or len(own) == len(params)) and is_callable(module)):
+        yield Block(params, id(module), module in layers)
+        return
+    yield from (Block([it], None, False) for it in own)
+    for child in module.children():
+        yield from _blocks_in(child, layers, largest, seen)

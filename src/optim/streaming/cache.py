@@ -46,8 +46,12 @@ class Cache:
         self.sources = weakref.WeakKeyDictionary()
         #: The blocks whose modules are being called, outermost first.
         self.open: list[Block] = []
-        #: What `attached` has returned since the last change of block, by the parameter's id.
-        self._attached: dict[int, torch.Tensor] = {}
+        #: Each alias of a copy that the model has been given since the last change of block.
+        self._lent: list[tuple[torch.Tensor, torch.Tensor]] = []
+        #: Those that `read` has returned, by the parameter's id.
+        self._read: dict[int, torch.Tensor] = {}
+        #: Whether to look for writes that leave no trace but in the copy's bytes.
+        self.is_watching = False
         #: The direction, the previous block and the current one.
         self._position: tuple[bool, Block | None, Block | None] = (False, None, None)
         self._next: dict[object, Block | None] = {}
@@ -78,26 +82,30 @@ class Cache:
                 raise
             return copy.tensor
 
-    def attached(self, param: torch.Tensor) -> torch.Tensor:
-        """The parameter's copy, with a gradient that goes to the parameter.
+    def lend(self, param: torch.Tensor, block: Block) -> torch.Tensor:
+        """An alias of the parameter's copy, with a gradient that goes to the parameter."""
+        alias = self.downloader.attach(param, self.copy_of(param, block))
+        self._lent.append((param, alias))
+        return alias
 
-        Autograd runs its newest nodes first. So a copy that is attached just before its first use
+    def read(self, param: torch.Tensor) -> torch.Tensor:
+        """What `lend` gives, once for each turn of a block.
+
+        Autograd runs its newest nodes first. So an alias that is made just before its first use
         sends its gradient off just after backward has made it.
         """
-        with self._lock:
-            copy = self.copy_of(param, self.block_of(param))
-            known = self._attached.get(id(param))
-            if known is None or not (known.requires_grad and known.data_ptr() == copy.data_ptr()):
-                known = self._attached[id(param)] = self.downloader.attach(param, copy)
-            return known
+        self.copy_of(param, block := self.block_of(param))
+        alias = self._read.get(id(param))
+        if alias is None or alias.requires_grad != param.requires_grad:
+            alias = self._read[id(param)] = self.lend(param, block)
+        return alias
 
     def _turn_to(self, block: Block) -> None:
         """Make a block the current one: drop the last, and start to fetch the next."""
         is_backward, (was_backward, _, current) = in_backward(), self._position
         if (block, is_backward) == (current, was_backward):
             return
-        self.refuse_writes()
-        self._attached.clear()
+        self.take_back()
         self._next[self._position] = block if is_backward == was_backward else None
         self._position = is_backward, current, block
         ahead = self._next.get(self._position)
@@ -117,20 +125,18 @@ class Cache:
     def _request(self, params: Iterable[torch.Tensor]) -> None:
         """Start an upload of those that are missing, or may have changed."""
         due = []
-        for param in params:
+        for param in (it for it in params if it.is_cpu):
             stamp, copy = (version_of(param), param.data_ptr()), self._copies.get(id(param))
             if copy is None or copy.stamp != stamp:
                 due.append((copy or self._new_copy(param), stamp))
         if due:
-            upload = self._uploader.start([copy for copy, _ in due])
+            upload = self._uploader.start([copy for copy, _ in due], self.is_watching)
             for copy, stamp in due:
                 copy.upload, copy.stamp = upload, stamp
 
     def _new_copy(self, param: torch.Tensor) -> Copy:
-        with torch.inference_mode(False):
-            tensor = torch.empty_like(param, device=self._device, requires_grad=False)
-        self.sources[tensor.untyped_storage()] = param
-        copy = self._copies[id(param)] = Copy(param, tensor, id(param) in self._resident)
+        copy = self._copies[id(param)] = Copy(param, self._device, id(param) in self._resident)
+        self.sources[copy.storage] = param
         return copy
 
     def _keep_only(self, ids: set[int]) -> None:
@@ -139,27 +145,31 @@ class Cache:
                 self._uploader.wait(upload)  # Or its memory would be freed only later.
             del self._copies[key]
 
-    def refuse_writes(self) -> None:
-        """Raise if the model has written to a copy, as the parameter would never see that."""
+    def take_back(self) -> None:
+        """Forget the aliases of closed blocks. Raise if the model has written to a copy."""
         with self._lock:
-            written = {key for key, it in self._copies.items() if version_of(it.tensor)}
+            lent, in_use = self._lent, _ids(self.open)
+            self._lent, self._read = [it for it in lent if id(it[0]) in in_use], {}
+            copies = [(self._copies.get(id(param)), alias) for param, alias in lent]
+            written = [
+                copy
+                for copy, alias in copies
+                if copy and (version_of(copy.tensor) or alias.data_ptr() != copy.tensor.data_ptr())
+            ]
+            if self.is_watching:
+                written += self._uploader.find_written([copy for copy, _ in copies if copy])
             if written:
-                shape = tuple(self._copies[min(written)].param.shape)
-                self._keep_only(self._copies.keys() - written)
+                self.clear()
                 raise RuntimeError(
-                    f"the model wrote to a parameter of shape {shape} during its forward pass, "
-                    "which a streamed model cannot do; make it a buffer, or change it between passes"
+                    f"the model wrote to a parameter of shape {tuple(written[0].param.shape)} during "
+                    "its forward pass, where a streamed model has only a copy; make it a buffer, "
+                    "or change it between passes"
                 )
-
-    def end_forward(self) -> None:
-        """The model has returned. Its last block stays, as backward begins there."""
-        with self._lock:
-            self._attached.clear()
 
     def end_pass(self, recheck: bool) -> None:
         """Drop all but resident copies. With `recheck`, compare those with the host before use."""
         with self._lock:
-            self._attached.clear()
+            self._lent, self._read = [], {}
             if self._position[2]:
                 self._next[self._position], self._position = None, (False, None, None)
             self._keep_only(self._resident)
@@ -169,7 +179,7 @@ class Cache:
     def clear(self) -> None:
         """Drop every copy."""
         with self._lock:
-            self._attached.clear()
+            self._lent, self._read = [], {}
             self._keep_only(set())
 
 

@@ -60,14 +60,14 @@ def check_blocks(model: nn.Module, blocks: Iterable[nn.Module]) -> list[nn.Modul
     return list(chosen)
 
 
-def check_model(model: nn.Module) -> None:
+def check_model(model: nn.Module, device: torch.device) -> None:
     """Raise for a model that cannot be streamed, and say why."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"stream() takes a torch.nn.Module, got {type(model).__name__}")
     if not has_parameters(model):
         raise ValueError("cannot stream a model that has no parameters")
     for name, module in model.named_modules():
-        if cause := _module_fault(module):
+        if cause := _module_fault(module, device):
             raise ValueError(
                 f"cannot stream {f'module {name!r}' if name else 'the model'}: {cause}"
             )
@@ -83,17 +83,21 @@ _META = "it is on the meta device, which holds no values; load the weights first
 _SEVERAL = "for several devices, use FSDP2's CPUOffloadPolicy in place of stream()"
 
 
-def _module_fault(module: nn.Module) -> str | None:
+def _module_fault(module: nn.Module, device: torch.device) -> str | None:
     if runner_of(module):
         return "it is already streamed; call remove() on the first stream()'s result"
     if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
         return f"it is a {type(module).__name__}; {_SEVERAL}"
     if isinstance(module, torch.jit.ScriptModule):
         return "TorchScript reads its weights without Python; stream the model before scripting"
-    if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.max_norm is not None:
-        return "max_norm writes to the weight in the forward pass, which sees only a copy"
     if "_hf_hook" in vars(module):
         return "Accelerate already moves its weights; load the model without a device_map"
+    if device.type == "cpu":
+        return None
+    if isinstance(module, nn.RNNBase):
+        return "a recurrent layer keeps its own references to its weights, and moves them for cuDNN"
+    if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.max_norm is not None:
+        return "max_norm writes to the weight in the forward pass, which sees only a copy"
     return None
 
 

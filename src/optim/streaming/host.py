@@ -1,12 +1,16 @@
 """The parameters' own memory, in RAM or in a scratch file, and the check that there is enough."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import torch
+from torch import nn
 
+from ...core.runtime.placement import Offload
 from ...core.runtime.scratch import scratch_memory
+
+Convert = Callable[[torch.Tensor], torch.Tensor]
 
 _ALIGNMENT = 64
 _CGROUP = Path("/sys/fs/cgroup")
@@ -54,7 +58,7 @@ def check_room(params: Sequence[torch.Tensor], buffer_bytes: int) -> None:
         )
 
 
-def scratch_like(tensors: Sequence[torch.Tensor], directory: str | None) -> list[torch.Tensor]:
+def _scratch_like(tensors: Sequence[torch.Tensor], directory: str | None) -> list[torch.Tensor]:
     """Tensors like these in a scratch file. Raises `OSError` at once if the disk has no room."""
     sizes = [it.nbytes + -it.nbytes % _ALIGNMENT for it in tensors]
     memory = scratch_memory(sum(sizes), directory) if any(sizes) else memoryview(b"")
@@ -69,9 +73,52 @@ def scratch_like(tensors: Sequence[torch.Tensor], directory: str | None) -> list
     return homes
 
 
-def move(param: torch.Tensor, home: torch.Tensor) -> None:
-    """Make a host tensor the parameter's memory, and bring any gradient to the host too."""
-    grad = param.grad if param.is_cpu or param.grad is None else param.grad.cpu()
-    home.copy_(param.detach())
-    param.grad = None
-    param.data, param.grad = home, grad
+def rehouse(params: Sequence[torch.Tensor], disk: Offload | None) -> None:
+    """Give parameters new memory on the host, or in a scratch file, a tensor at a time."""
+    with torch.inference_mode(False):
+        if disk:
+            homes = iter(_scratch_like(params, disk.directory))
+        else:
+            homes = (torch.empty_like(it, device="cpu") for it in params)
+        for param, home in zip(params, homes):
+            grad = param.grad if param.is_cpu or param.grad is None else param.grad.cpu()
+            home.copy_(param.detach())
+            param.grad = None
+            param.data, param.grad = home, grad
+
+
+class ConvertAtHome:
+    """The function that `Module.to` applies to each tensor, changed so that only buffers move."""
+
+    def __init__(
+        self, convert: Convert, buffers: Iterable[torch.Tensor], disk: Offload | None
+    ) -> None:
+        self._convert, self._disk = convert, disk
+        self._buffers = {id(it): it for it in buffers}
+
+    def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) in self._buffers:
+            return self._convert(tensor)
+        result = self._converted(tensor)
+        if (
+            self._disk
+            and isinstance(tensor, nn.Parameter)
+            and result is not tensor
+            and result.is_cpu
+        ):
+            return _scratch_like([result], self._disk.directory)[0].copy_(result)
+        return result
+
+    def _converted(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A sample shows what the function does. Its strides are those of no memory format."""
+        axes = range(tensor.ndim)
+        sample = torch.empty([2 for _ in axes], dtype=tensor.dtype, device="cpu").permute(
+            list(axes[::-1])
+        )
+        if (wanted := self._convert(sample)).is_cpu or wanted.is_meta:
+            return self._convert(tensor)
+        if wanted.stride() == sample.stride():
+            return tensor.to(wanted.dtype)
+        layout = torch.channels_last if tensor.ndim == 4 else torch.channels_last_3d
+        layout = torch.contiguous_format if wanted.is_contiguous() else layout
+        return tensor.to(wanted.dtype, memory_format=layout)

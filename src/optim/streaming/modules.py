@@ -5,6 +5,7 @@ call on any exception, and keeps `to(device)` from moving the parameters.
 """
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -37,28 +38,29 @@ def _plain_class(module: nn.Module) -> type[nn.Module]:
     return plain
 
 
-def _in_scope(method: Callable[..., Any], enter: str) -> Callable[..., Any]:
-    """A method that runs inside one of the runner's scopes. torch.compile takes only its inside."""
+def _in_scope(plain: type[nn.Module], name: str, enter: str) -> Callable[..., Any]:
+    """A class's method, run inside a scope of the runner's. torch.compile takes only its inside."""
 
     def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        method = getattr(plain, name)
         if (runner := vars(module).get(_RUNNER)) is None:
             return method(module, *args, **kwargs)
         scope = getattr(runner, enter)(module)
         try:
             result = method(module, *args, **kwargs)
-        except BaseException:
-            runner.leave(scope, has_failed=True)
+        except BaseException as error:
+            runner.leave(scope, error)
             raise
-        runner.leave(scope, has_failed=False)
+        runner.leave(scope, None)
         return result
 
     untraced: Callable[..., Any] = torch.compiler.disable(call, recursive=False)
-    return functools.wraps(method)(untraced)
+    return functools.wraps(getattr(plain, name))(untraced)
 
 
 @functools.cache
 def _subclass(plain: Any, is_block: bool, is_root: bool) -> type[nn.Module]:
-    call_in_scope = _in_scope(plain.__call__, "enter_call")
+    call_in_scope = _in_scope(plain, "__call__", "enter_call")
 
     def call_unless_compiled(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():  # The block around it has put the weights in place.
@@ -67,7 +69,9 @@ def _subclass(plain: Any, is_block: bool, is_root: bool) -> type[nn.Module]:
 
     def __getattr__(self: nn.Module, name: str) -> Any:
         value = plain.__getattr__(self, name)
-        if isinstance(value, nn.Parameter) and (runner := runner_of(self)):
+        # `functional_call` puts plain tensors in the parameters' place.
+        kind = nn.Parameter if torch.compiler.is_compiling() else torch.Tensor
+        if isinstance(value, kind) and (runner := runner_of(self)):
             return runner.read(value)
         return value
 
@@ -96,9 +100,9 @@ def _subclass(plain: Any, is_block: bool, is_root: bool) -> type[nn.Module]:
         "__reduce_ex__": __reduce_ex__,
     }
     if is_root:  # PEFT, for one, calls it directly.
-        members["forward"] = _in_scope(plain.forward, "enter_forward")
-    if callable(getattr(plain, "generate", None)):
-        members["generate"] = _in_scope(plain.generate, "enter_generate")
+        members["forward"] = _in_scope(plain, "forward", "enter_forward")
+    if inspect.isfunction(inspect.getattr_static(plain, "generate", None)):
+        members["generate"] = _in_scope(plain, "generate", "enter_generate")
     if isinstance(getattr(plain, "device", None), property):
         members["device"] = property(device, plain.device.fset)
     subclass: Any = type(plain)(plain.__name__, (plain,), members)

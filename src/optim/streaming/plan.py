@@ -56,6 +56,15 @@ class Plan:
             self.resident = set(self.blocks)
         #: The smallest budget that can be kept.
         self.least_budget = min(self.working_bytes, whole)
+        self._budget = budget
+
+    def check_budget(self) -> None:
+        """Raise if there is a budget, and it cannot be kept."""
+        if 0 < self._budget < self.least_budget:
+            raise ValueError(
+                f"budget={self._budget:,.0f} is too small: the blocks in use and their gradients "
+                f"need {self.least_budget:,} bytes; raise it, or choose smaller blocks with blocks="
+            )
 
 
 def _fill(blocks: list[Block], room: float) -> set[Block]:

@@ -5,9 +5,10 @@ and `state_dict()` give the host's tensors at all times.
 """
 
 import contextlib
+import functools
 import threading
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 import torch
 from torch import nn
@@ -18,8 +19,6 @@ from .blocks import Block, has_parameters
 from .cache import Cache, in_backward
 from .plan import Plan
 from .saved import SavedTensors, WatchCasts, are_hooks_in_use
-
-Convert = Callable[[torch.Tensor], torch.Tensor]
 
 
 class _ThreadState(threading.local):
@@ -48,77 +47,104 @@ class Runner:
         #: Forward passes take turns, as they share the modules' `__dict__`.
         self._forward_lock = threading.RLock()
         self._passes = 0
+        self._structure: list[object] = []
         self._plan(model)
 
     def _plan(self, model: nn.Module) -> None:
-        self.cache = Cache(Plan(model, self._layers, self._budget), self.device)
-        self._blocks = {it.module: it for it in self.cache.plan.blocks}
-        self._structure = _structure_of(model)
+        plan = Plan(model, self._layers, self._budget)
+        if self.device.type != "cpu":
+            plan.check_budget()
+        self.cache = Cache(plan, self.device)
+        self._blocks = {it.module: it for it in plan.blocks}
+        #: The values of `training` in which a pass has been watched for writes to its weights.
+        self._watched_modes: set[bool] = set()
 
     def adopt(self, model: nn.Module) -> None:
-        """Give the model's modules their subclasses."""
-        for module in filter(has_parameters, model.modules()):
+        """Give the model's modules their subclasses, and those that have left it their own."""
+        present = set(filter(has_parameters, model.modules()))
+        for module in set(self.modules) - present:
+            modules.release(module)
+        self.modules = weakref.WeakSet(present)
+        for module in present:
             modules.adopt(module, self, id(module) in self._blocks, module is model)
-            self.modules.add(module)
+        self._structure = _structure_of(model)
 
     def _follow_changes(self) -> None:
-        """Plan again if the model has gained modules or parameters, as it does from PEFT."""
-        if (model := self._model()) is not None and _structure_of(model) != self._structure:
-            self.cache.clear()
-            self._plan(model)
-            self.adopt(model)
+        """Plan again if the model has other modules or parameters, as it has after PEFT."""
+        if (model := self._model()) is None or _structure_of(model) == self._structure:
+            return
+        if self.offload:
+            new = [it for it in model.parameters() if id(it) not in self.cache.homes]
+            new = [it for it in new if type(it) is nn.Parameter and it.is_cpu]
+            host.rehouse(new, self.offload)
+        self.cache.clear()
+        self._plan(model)
+        self.adopt(model)
 
-    def _is_streamed(self, param: torch.Tensor) -> bool:
+    def _needs_copy(self, param: torch.Tensor) -> bool:
+        """On a CPU only autocast calls for one: it would keep its cast of each parameter."""
+        if self.device.type == "cpu" and not torch.is_autocast_enabled("cpu"):
+            return False
         return id(param) in self.cache.homes and param.is_cpu
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def read(self, param: torch.Tensor) -> torch.Tensor:
         """What `module.weight` gives: a copy while the model computes, and else the parameter."""
         is_computing = self._thread.is_running or in_backward()
-        return self.cache.attached(param) if is_computing and self._is_streamed(param) else param
+        return self.cache.read(param) if is_computing and self._needs_copy(param) else param
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def enter_generate(self, _: nn.Module) -> contextlib.ExitStack:
         """Begin many passes with the same weights, so resident ones are checked only once."""
-        with contextlib.ExitStack() as scope:
-            if not (self._thread.is_running or self._thread.is_generating):
-                scope.enter_context(self._forward_lock)
+        scope = contextlib.ExitStack()
+        if not (self._thread.is_running or self._thread.is_generating):
+            with self._forward_lock:
                 self._follow_changes()
                 self.cache.end_pass(recheck=True)
-                scope.callback(setattr, self._thread, "is_generating", False)
-                self._thread.is_generating = True
-            return scope.pop_all()
+            scope.callback(setattr, self._thread, "is_generating", False)
+            self._thread.is_generating = True
+        return scope
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def enter_forward(self, _: nn.Module | None = None) -> contextlib.ExitStack:
+    def enter_forward(self, module: nn.Module) -> contextlib.ExitStack:
         """Begin a scope in which reading a module's parameter gives its copy."""
         with contextlib.ExitStack() as scope:
             if self._thread.is_running:
                 return scope
             if is_new_pass := not in_backward():
                 scope.enter_context(self._forward_lock)
-                self._begin_pass()
+                self._begin_pass(module.training)
             # When the graph is freed, or at once if there is none, the pass is over.
             saved = SavedTensors(self.cache)
             if is_new_pass:
                 weakref.finalize(saved, _end_pass, weakref.ref(self), self._passes).atexit = False
             scope.callback(vars(self._thread).update, is_running=False, saved=None)
-            scope.callback(self.cache.end_forward)
+            scope.push(functools.partial(self._end_forward, module.training))
             self._thread.is_running, self._thread.saved = True, saved
             if torch.is_grad_enabled() and not are_hooks_in_use():
                 scope.enter_context(saved.hooks())
             return scope.pop_all()
 
-    def _begin_pass(self) -> None:
+    def _begin_pass(self, is_training: bool) -> None:
         self._passes += 1
         if not self._thread.is_generating:
             self._follow_changes()
         self.cache.end_pass(recheck=not self._thread.is_generating)
+        self.cache.is_watching = is_training not in self._watched_modes
+
+    def _end_forward(self, is_training: bool, error: object, *_: object) -> None:
+        """The outermost call has ended. Its last block stays, as backward begins there."""
+        if error is None:
+            self.cache.take_back()
+            self._watched_modes.add(is_training)
+        elif not in_backward():  # A checkpoint ends its recomputation early by raising.
+            self.cache.end_pass(recheck=True)
+        self.cache.is_watching = False
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def enter_call(self, module: nn.Module) -> contextlib.ExitStack:
         """Begin a module's call."""
-        with self.enter_forward() as scope:
+        with self.enter_forward(module) as scope:
             own = dict(module.named_parameters(recurse=False, remove_duplicate=False))
             is_leaf = not any(map(has_parameters, module.children()))
             if block := self._blocks.get(id(module)):
@@ -140,10 +166,7 @@ class Runner:
         cache = self.cache
         cache.open.append(block)
         scope.callback(cache.open.remove, block)
-        attached = {
-            id(it): cache.downloader.attach(it, cache.copy_of(it, block))
-            for it in filter(self._is_streamed, block.params)
-        }
+        attached = {id(it): cache.lend(it, block) for it in filter(self._needs_copy, block.params)}
         for owner in module.modules():
             own = owner.named_parameters(recurse=False, remove_duplicate=False)
             copies = {name: attached[id(it)] for name, it in own if id(it) in attached}
@@ -151,36 +174,21 @@ class Runner:
             vars(owner).update(copies)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def leave(self, scope: contextlib.ExitStack, has_failed: bool) -> None:
+    def leave(self, scope: contextlib.ExitStack, error: BaseException | None) -> None:
         """End a scope."""
-        was_running = self._thread.is_running
-        scope.close()
-        if was_running and not self._thread.is_running and not has_failed:
-            self.cache.refuse_writes()
+        scope.__exit__(error and type(error), error, None)  # type: ignore[arg-type]
 
-    def keeping_parameters_home(self, module: nn.Module, convert: Convert) -> Convert:
+    def __deepcopy__(self, _: object) -> None:
+        """A copy of a module is not streamed, even where its class copies all of its attributes."""
+
+    def keeping_parameters_home(self, module: nn.Module, convert: host.Convert) -> host.Convert:
         """`convert`, a function of `Module.to`, changed so that it moves only buffers."""
-        buffers = set(map(id, module.buffers()))
-
-        def convert_at_home(tensor: torch.Tensor) -> torch.Tensor:
-            if id(tensor) in buffers:
-                return convert(tensor)
-            # Its strides are neither of torch's two memory formats, so asking for either shows.
-            sample = torch.empty((2,) * tensor.ndim, dtype=tensor.dtype, device="cpu")
-            sample = sample.permute(*reversed(range(tensor.ndim))) if tensor.ndim else sample
-            if (wanted := convert(sample)).is_cpu or wanted.is_meta:
-                result = convert(tensor)
-            elif wanted.stride() == sample.stride():
-                result = tensor.to(wanted.dtype)
-            else:
-                layout = torch.channels_last if tensor.ndim == 4 else torch.channels_last_3d
-                layout = torch.contiguous_format if wanted.is_contiguous() else layout
-                result = tensor.to(wanted.dtype, memory_format=layout)
-            if self.offload and result is not tensor and result.is_cpu:
-                return host.scratch_like([result], self.offload.directory)[0].copy_(result)
-            return result
-
-        return convert_at_home
+        if isinstance(convert, host.ConvertAtHome):  # The module's parent has done it.
+            return convert
+        self._follow_changes()
+        if modules.runner_of(module) is not self:
+            return convert
+        return host.ConvertAtHome(convert, module.buffers(), self.offload)
 
 
 def _take_out(module: nn.Module, names: Collection[str]) -> None:
@@ -190,8 +198,8 @@ def _take_out(module: nn.Module, names: Collection[str]) -> None:
 
 def _structure_of(model: nn.Module) -> list[object]:
     """All that a plan and its copies depend on, beside the parameters' values."""
-    params = [(id(it), it.shape, it.stride(), it.dtype) for it in model.parameters()]
-    return [params, list(map(id, model.modules()))]
+    params = [(id(it), it.shape, it.stride(), it.dtype, it.is_cpu) for it in model.parameters()]
+    return [params, [(id(it), type(it)) for it in model.modules()]]
 
 
 def _end_pass(reference: "weakref.ref[Runner]", number: int) -> None:

@@ -1,10 +1,14 @@
-"""Copying weights to the device, on a thread and a stream of their own."""
+"""Copying weights to the device, on a thread and a stream of their own.
+
+The model's thread runs no operator for a copy. Selective checkpointing counts operators, and would
+find others in the recomputation than in the forward pass.
+"""
 
 import contextlib
 import itertools
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
 
 import torch
 
@@ -15,39 +19,58 @@ from .streams import has_streams, running_on, work_so_far
 _THREAD_NAME = "slimstep-upload"
 
 
-@dataclass(eq=False)
 class Copy:
-    """A parameter's copy on the device."""
+    """A parameter's copy on the device. Making one only allocates it, on the current stream."""
 
-    param: torch.Tensor
+    #: Set by the first upload.
     tensor: torch.Tensor
-    #: Whether it outlives a pass, and so is compared with the parameter before the next.
-    is_resident: bool
-    #: The parameter's `stamp` when the latest upload was asked for. None if one is due.
-    stamp: object = None
-    upload: Future[None] | None = None
-    #: A hash of the bytes that a resident copy has.
-    digest: int | None = None
+
+    def __init__(self, param: torch.Tensor, device: torch.device, is_resident: bool) -> None:
+        self.param, self.storage = param, torch.UntypedStorage(param.nbytes, device=device)
+        #: Whether it outlives a pass, and so is compared with the parameter before the next.
+        self.is_resident = is_resident
+        self.upload: Future[None] | None = None
+        #: The parameter's version and address when that upload began. None if another is due.
+        self.stamp: tuple[int, int] | None = None
+        #: For a resident copy, a hash of the host's bytes that it was filled from.
+        self.digest: int | None = None
+        #: While the model is watched for writes, a sum of the copy's bytes as they should be.
+        self.checksum: int | None = None
 
 
 class Uploader:
-    """Fills copies in the order that they are asked for."""
+    """Works on copies, in the order that it is asked to."""
 
     def __init__(self, device: torch.device, buffer_bytes: int) -> None:
-        self._device = device
+        self._device, self._buffer_bytes = device, buffer_bytes
         self._thread = ThreadPoolExecutor(1, thread_name_prefix=_THREAD_NAME)
         self._stream = torch.Stream(device) if has_streams(device) else None
-        if self._stream is not None:
-            buffers = [pinned_bytes(buffer_bytes) for _ in range(UPLOAD_BUFFERS)]
-            self._buffer_bytes = buffer_bytes
-            #: Each pinned buffer, with an event for the last copy out of it.
-            self._buffers = itertools.cycle([(it, torch.Event(device)) for it in buffers])
+        count = 0 if self._stream is None else UPLOAD_BUFFERS
+        #: Each pinned buffer, with an event for the last copy out of it.
+        self._buffers = itertools.cycle(
+            [(pinned_bytes(buffer_bytes), torch.Event(device)) for _ in range(count)]
+        )
 
-    def start(self, copies: list[Copy]) -> Future[None]:
+    def start(self, copies: list[Copy], takes_checksums: bool) -> Future[None]:
         """Start to fill the copies. Any stream may read them once the result is done."""
-        # Kernels that are already queued may still be using the memory that the copies were given.
-        is_free = None if self._stream is None else work_so_far(self._device)
-        return self._thread.submit(self._fill, list(copies), is_free)
+
+        def fill(copy: Copy) -> None:
+            self._fill(copy)
+            copy.checksum = _checksum(copy.tensor) if takes_checksums else None
+
+        return self._submit(fill, copies)
+
+    def find_written(self, copies: list[Copy]) -> list[Copy]:
+        """Those whose bytes no longer have their checksum. It waits for the device."""
+        written: list[Copy] = []
+
+        def compare(copy: Copy) -> None:
+            if _checksum(copy.tensor) != copy.checksum:
+                written.append(copy)
+
+        if copies := [it for it in copies if it.checksum is not None]:
+            self._submit(compare, copies).result()
+        return written
 
     def wait(self, upload: Future[None]) -> None:
         """Wait until an upload has ended, however it does."""
@@ -55,24 +78,32 @@ class Uploader:
         if not threading.current_thread().name.startswith(_THREAD_NAME):
             wait([upload])
 
-    def _fill(self, copies: list[Copy], is_free: torch.Event | None) -> None:
+    def _submit(self, work: Callable[[Copy], None], copies: list[Copy]) -> Future[None]:
+        # Kernels that are already queued may still be using the memory that the copies were given.
+        is_free = None if self._stream is None else work_so_far(self._device)
+        return self._thread.submit(self._run, work, list(copies), is_free)
+
+    def _run(
+        self, work: Callable[[Copy], None], copies: list[Copy], is_free: torch.Event | None
+    ) -> None:
         with contextlib.ExitStack() as stack:
             stack.callback(copies.clear)  # So that the caller, not this thread, frees them.
             if self._stream is not None and is_free is not None:
                 stack.enter_context(running_on(self._stream, after=is_free))
                 stack.callback(self._stream.synchronize)
             for copy in copies:
-                self._fill_one(copy)
+                work(copy)
 
-    def _fill_one(self, copy: Copy) -> None:
-        # Writing through `.data` leaves the copy's version to count the model's own writes.
-        source, target = copy.param.detach(), copy.tensor.data
-        if source.stride() != target.stride():
-            source = torch.empty_like(target, device="cpu").copy_(source)
+    def _fill(self, copy: Copy) -> None:
+        source = copy.param.detach()
+        if source.stride() != torch.empty_like(source, device="meta").stride():
+            source = source.clone()  # It has gaps or overlaps.
         digest = _digest(source) if copy.is_resident else None
         if digest is not None and digest == copy.digest:
             return
         copy.digest = None
+        target = source.new_empty(0, device=self._device)
+        target.set_(copy.storage, 0, source.shape, source.stride())
         if self._stream is None:
             target.copy_(source)
         else:
@@ -82,7 +113,8 @@ class Uploader:
                 is_sent.synchronize()
                 destination.copy_(buffer[: len(piece)].copy_(piece), non_blocking=True)
                 is_sent.record(self._stream)
-        copy.digest = digest
+        # `.data` has a version of its own, which then counts only the model's writes.
+        copy.tensor, copy.digest = target.data, digest
 
 
 def _digest(tensor: torch.Tensor) -> int:
@@ -90,3 +122,9 @@ def _digest(tensor: torch.Tensor) -> int:
     import xxhash
 
     return xxhash.xxh3_64_intdigest(dense_bytes(tensor).numpy().data)
+
+
+def _checksum(tensor: torch.Tensor) -> int:
+    data = dense_bytes(tensor)
+    words, rest = data.tensor_split([len(data) // 8 * 8])
+    return int(words.view(torch.int64).sum() + rest.sum())
