@@ -39,7 +39,9 @@ def test_the_public_names_are_promises():
         "NonFiniteError Rule SlimstepWarning Sparse State clip_by_norm clip_by_value global_norm "
         "is_finite scale_gradient"
     )
-    assert set(slimstep.optim.__all__) == OPTIMIZERS | {"MuonAdamW", "AdamWScheduleFree"}
+    assert set(slimstep.optim.__all__) == OPTIMIZERS | names(
+        "MuonAdamW AdamWScheduleFree Streaming stream"
+    )
     assert set(slimstep.jax.__all__) == names(
         "CompressedMoments OptimizerState ScheduleFreeState adadelta adafactor adagrad adam adamax "
         "adamaxw adamw ademamix amsgrad from_optax_state from_rule lamb lars lion muon nadam nadamw "
