@@ -29,15 +29,15 @@ def python(*arguments):
 
 def build(folder):
     shutil.rmtree(folder, ignore_errors=True)
-    wheels, caches = folder / "wheels", shutil.ignore_patterns("__pycache__")
+    (wheels := folder / "wheels").mkdir(parents=True)
     with tempfile.TemporaryDirectory() as built:
         # By way of a source archive, so that no file of an earlier build gets into the wheel.
         python("build", "--quiet", "--no-isolation", "--outdir", built, ROOT)
-        shutil.copytree(built, wheels, ignore=shutil.ignore_patterns("*.tar.gz"))
+        shutil.copy(next(Path(built).glob("*.whl")), wheels)
     options = ["--quiet", "--no-deps", "--only-binary=:all:", "--python-version=3.12"]
     python("pip", "download", *options, "--platform=any", "--dest", wheels, *requirements())
-    for name in ("benchmarks", "examples"):
-        shutil.copytree(ROOT / name, folder / name, ignore=caches)
+    caches = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(ROOT / "benchmarks", folder / "benchmarks", ignore=caches)
     shutil.copy(ROOT / "tools" / "gpu_bundle.sh", folder / "run.sh")
 
 

@@ -16,18 +16,21 @@ from ...core.quantization.formats import RESIDUAL
 from ..host import reinterpret
 from .templates import CHUNK
 
-#: Each tensor's size and its offset in a larger array: a whole chunk and a tail, a misaligned
-#: sliver, and whole blocks. Only the last has finite gradients.
+#: Each tensor's size, and its offset in a larger array: a whole chunk and a tail, a short misaligned
+#: tensor, and whole blocks. Only the last has no NaN or infinity in its gradient.
 _TENSORS = ((CHUNK + 261, 8), (71, 9), (512, 8))
 #: The same for a factored kernel, and its matrices: the last tensor has two tiles each way.
 _STACKS = ((5 * 13 * 67, 8), (8 * 3 * 3, 9), (65 * 260, 8))
 _MATRIX_SHAPES = ((13, 67), (3, 3), (65, 260))
+#: Fills the margins around each tensor, to show a write out of bounds.
 _GUARD = 77
 #: One unit in the last place is allowed, as a rounding may fall either way.
 _TOLERANCES = {"float64": 1e-9, "float32": 2e-4, "float16": 2**-9, "bfloat16": 2**-6, "int32": 1e-4}
 
 
 class _Scalars(dict[str, float]):
+    """Gives any scalar a value of its own, between 0.3 and 0.7, and the step 3."""
+
     def __missing__(self, name: str) -> float:
         return 3 if name == "step" else 0.3 + zlib.crc32(name.encode()) % 64 / 160
 
@@ -49,7 +52,7 @@ def _sample(rng: np.random.Generator, buffer: Buffer, length: int, finite: bool)
 
 
 def _values(stored: Any, buffer: Buffer) -> Any:
-    """What the portable path takes, NaN included: 16-bit floats widened, the rest as stored."""
+    """Return a buffer as the portable path takes it: 16-bit floats widened, the rest as stored."""
     if buffer.element == "bfloat16":
         return (stored.astype(np.int32) << 16).view(np.float32)
     return stored.view(np.float16).astype(np.float32) if buffer.element == "float16" else stored

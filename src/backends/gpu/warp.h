@@ -6,8 +6,8 @@
 #define IN_QUAD _Pragma("unroll") for (int k = 0; k < 4; ++k)
 #define ACROSS_LANES _Pragma("unroll") for (int lanes = 16; lanes > 0; lanes /= 2)
 
-// Where a lane is: its first element, and how many of the block's elements lie from there on.
-// Its others are at fixed distances, which cost no registers.
+// A lane's position: the index of its first element, how many valid elements follow from there, and
+// whether it may load four at once. AWAY gives its other elements' offsets, which are constants.
 struct Place { unsigned first; int left; bool wide; };
 #define AWAY(j) ((j) / 4 * 128 + (j) % 4)
 

@@ -40,7 +40,7 @@ FUNCTION int warp_sum(int x) { return __reduce_add_sync(~0u, x); }
 
 // The compiler cannot tell where an address from a table points, and would use generic loads.
 template <class T> FUNCTION T* as_global(T* pointer) {
-  asm("" : "+l"(pointer));  // Or the loops would work the address out afresh for each block.
+  asm("" : "+l"(pointer));  // Keeps the compiler from recomputing the address for each block.
   __builtin_assume(__isGlobal(pointer));
   return pointer;
 }
