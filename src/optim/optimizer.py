@@ -35,6 +35,7 @@ from ..migrations.torch_pickles import upgrade_torch_fields
 from . import meta_tensors
 from .capture import refuse_frozen_schedules
 from .checkpointing import files, persistence, state_dicts, to_torch
+from .checkpointing.deferred import DeferredLoads
 from .checkpointing.groups import metadata
 from .distributed import sharding, slices
 from .gradients import DroppedSteps, unwrap_gradients
@@ -113,8 +114,7 @@ class Optimizer(torch.optim.Optimizer, Driver):
         refuse_unused_arguments(self.rule, self.defaults, [it for it, _ in self._resolve_groups()])
 
     def _start(self, step_count: int) -> None:
-        slices.find_fsdp1()
-        self._has_stepped, self._dropped_steps = False, DroppedSteps()
+        self._deferred, self._dropped_steps = DeferredLoads(), DroppedSteps()
         super()._start(step_count)
         self._gate, self._swaps = StepGate(self._engine.lock), WeightSwaps()
         self._last_hooks: Hooks[Any] | None = None
@@ -242,16 +242,11 @@ class Optimizer(torch.optim.Optimizer, Driver):
                 return self._apply(names, params, groups, group_numbers, part)
         options = StepOptions.of(self)
         configs, scalars = map(list, zip(*map(self._read_numbered_group, group_numbers)))
-        if not self._has_stepped:  # The model may have been wrapped since the optimizer was made.
-            slices.find_fsdp1()
-            self._has_stepped = True
         slices.refuse_slices(params, self._had_parameters, (it[:2] for it in configs), options)
+        self._deferred.run(self.state, weights_will_move=True)
         states = look_up_states(self.state, params)
         if not set(map(type, states)) <= _OUR_STATES:
-            for index, (name, param, group) in enumerate(zip(names, params, groups)):
-                states[index] = self._own_state(
-                    name, param, self.param_groups[group_numbers[group]]
-                )
+            states = list(map(self._parameter_states().get, params))
         grads, parts, shards = list(map(_GRAD, params)), list(params), None
         if not meta_tensors.are_plain(params):
             meta_tensors.refuse_untrainable(names, params, grads)
@@ -296,31 +291,16 @@ class Optimizer(torch.optim.Optimizer, Driver):
             follow_cycled_momentum(group, rule, self.defaults)
         return self._read_group(number, rule, group)
 
-    def _own_state(self, name: str, param: Any, group: Mapping[str, Any]) -> ParamState | None:
-        """Return a parameter's state, importing it first if ZeRO or Lightning has put a plain dict there."""
-        state = self.state.get(param)
-        if state and type(state) is not ParamState:
-            if state_dicts.is_only_extras(state):
-                return None
-            state = self.state[param] = self._import(name, state, param, group)
-        return state or None
-
     def _parameter_states(self) -> dict[Any, ParamState]:
-        """The state of each parameter that has any."""
+        """Return the state of each parameter that has any."""
         with self._engine.lock:
-            for name, param, group in zip(*list_parameters(self.param_groups)):
-                self._own_state(name, param, self.param_groups[group])
+            self._deferred.run(self.state)
+            persistence.import_plain_states(self)
             return {param: it for param, it in self.state.items() if it and type(it) is ParamState}
 
     def _store_state(self, param: Any, state: ParamState) -> None:
         """Keep a parameter's first state, beside anything that a wrapper has written."""
         self.state[param] = state_dicts.add_extras(state, self.state.get(param))
-
-    def _import(self, name: str, entries: Any, param: Any, group: Mapping[str, Any]) -> ParamState:
-        config = self._state_config(group)
-        return state_dicts.import_param_state(
-            name, entries, param, self._rules.of(group), group, config, self.seed
-        )
 
     def step_in_backward(self) -> BackwardHooks:
         """Apply and free each gradient as soon as backward has made it, until `.remove()`.
@@ -408,6 +388,7 @@ class Optimizer(torch.optim.Optimizer, Driver):
         """Call a function that writes to the parameters, between steps and safe from Ctrl-C."""
         with self._engine.lock, DeferredSignals(), torch.inference_mode(False), torch.no_grad():
             self._gate.wait_for_end()
+            self._deferred.run(self.state, weights_will_move=True)
             listed = list_parameters(self.param_groups)
             replace(list(map(describe_parameter, *listed)))
             self._swaps.announce([it for it in listed.tensors if it in self.state])
@@ -437,7 +418,6 @@ class Optimizer(torch.optim.Optimizer, Driver):
 
         It is converted to this optimizer's formats. On an error nothing has changed.
         """
-        slices.find_fsdp1()
         persistence.load(self, super().load_state_dict, state_dict)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -466,6 +446,7 @@ class Optimizer(torch.optim.Optimizer, Driver):
             self.load_state_dict(files.import_file(self._rules, self.param_groups, contents))
 
     def __getstate__(self) -> dict[str, Any]:
+        self._deferred.run(self.state)
         own = {name: getattr(self, name) for name in (*STEP_OPTIONS, "_state_options", "_nearest")}
         own |= {"_brought_rules": self._rules.brought, "_passed": self._passed}
         own |= {"_had_parameters": self._had_parameters, "_gradients": self._gradients}

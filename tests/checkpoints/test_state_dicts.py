@@ -85,8 +85,9 @@ def test_a_magnitude_that_a_cast_made_zero_gives_no_huge_step():
 def test_int4_scales_that_lost_their_zero_points_are_refused():
     model, optimizer = make(state="int4")
     step(model, optimizer, [0])
+    state = cast(get_optimizer_state_dict(model, optimizer), torch.float16, [torch.float64])
     with pytest.raises(CheckpointError, match="zero points"):
-        optimizer.load_state_dict(cast(optimizer.state_dict(), torch.float16, [torch.float64]))
+        optimizer.load_state_dict(state)
 
 
 @settings(max_examples=25)

@@ -23,11 +23,11 @@ def resume(scratch, saved, case, form, loaded):
     model, options = released.cut_model(expected["weights"], loaded), released.dcp_options(form)
     optimizer = released.torch_optimizer(case, model, lr=1.0, backend="portable")
     if form == "full":
-        state = {"optimizer": torch.load(folder / "full.pt")}
+        optimizer.load_state_dict(torch.load(folder / "full.pt"))
     else:
         state = {"optimizer": get_optimizer_state_dict(model, optimizer, options=options)}
         dcp.load(state, checkpoint_id=folder)
-    set_optimizer_state_dict(model, optimizer, state["optimizer"], options=options)
+        set_optimizer_state_dict(model, optimizer, state["optimizer"], options=options)
     assert (optimizer.step_count, optimizer.param_groups[-1]["lr"]) == (released.STEPS, released.LR)
     released.torch_step(optimizer, model, released.STEPS + 1)
     error = 0.3 if "int4" in case else 0.1 if "master" in case else 0.04

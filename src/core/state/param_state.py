@@ -8,7 +8,8 @@ from typing import Any
 
 from ..arrays import Array, bytes_of, size_of
 from ..quantization.state_encoding import StateEncoding
-from ..runtime.device import Device, device_of
+from ..runtime.device import Device, device_of, to_host
+from ..runtime.offload import is_offloaded, wait_for_writers
 from .layout import StateLayout, array_specs, encoding
 
 #: The entries beside the arrays. docs/checkpoints.md specifies them.
@@ -22,6 +23,14 @@ def _array_names(format: str, states: str) -> frozenset[str]:
     return frozenset(array_specs(format, states, (0,)))
 
 
+def _are_alike(old: object, new: object) -> bool:
+    """Whether both are arrays of one type, shape and dtype."""
+    forms = [
+        (type(it), getattr(it, "shape", None), getattr(it, "dtype", None)) for it in (old, new)
+    ]
+    return old is not None and forms[0] == forms[1]
+
+
 def _revising(method: Callable[..., Any]) -> Any:
     def mutate(self: "ParamState", *args: Any, **entries: Any) -> Any:
         self.revision = next(_revisions)
@@ -33,7 +42,8 @@ def _revising(method: Callable[..., Any]) -> Any:
 class ParamState(dict[str, Any]):
     """A header and flat arrays. It is a dict because torch, and code around torch, expects one.
 
-    Others may add entries of their own, or replace the arrays, as offloading code does.
+    Others may add entries of their own, or replace the arrays, as offloading code does. An offloaded
+    array stays where it is and takes its replacement's values: Lightning moves all to the device.
     """
 
     __slots__ = ("revision",)
@@ -44,7 +54,11 @@ class ParamState(dict[str, Any]):
         self.revision = next(_revisions)
 
     def __setitem__(self, name: str, value: Any) -> None:
-        if self.get(name) is not value and name != "home" and not self._is_extra(name):
+        if (old := self.get(name)) is not value and name != "home" and not self._is_extra(name):
+            if name in self._array_names and _are_alike(old, value) and is_offloaded(old):
+                wait_for_writers([old])
+                to_host(old)[...] = to_host(value)
+                return
             self.revision = next(_revisions)
         super().__setitem__(name, value)
 

@@ -117,7 +117,8 @@ class StateLoad:
 
     def finish(self) -> dict[Any, ParamState]:
         """Return each state in its place."""
-        for key, (read, place, specs, targets) in self._pending.items():
+        for key in list(self._pending):
+            read, place, specs, targets = self._pending.pop(key)
             targets |= {name: self._arenas[place].zeros(spec) for name, spec in specs.items()}
             self._states[key] = state = read()
             state.update({name: _fill(x, state[name]) for name, x in targets.items()})

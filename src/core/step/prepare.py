@@ -29,8 +29,7 @@ def prepare_states(inputs: StepInputs, members: Mapping[int, CheckedParam]) -> N
             continue
         for name in state.arrays.keys() - arrays.keys():
             del state[name]
-        for name, value in (layout.header | arrays).items():
-            state[name] = value
+        state.update(layout.header | arrays)
 
 
 def move_counts(states: Sequence[ParamState], device: Device | None) -> None:

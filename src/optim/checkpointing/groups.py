@@ -9,6 +9,7 @@ import torch
 from ...core.checks import as_items, is_count, unwrap
 from ...core.errors import CheckpointError
 from ...core.options import STATE_OPTIONS, STEP_OPTIONS
+from ...core.rules.hyperparameters import default_hyperparameters
 from ...core.rules.rule import Rule
 from ...core.state.state_dict import (
     VERSION,
@@ -19,11 +20,13 @@ from ...core.state.state_dict import (
 from ..group_rules import KEEPS_RULE
 from ..importers.origins import state_in_group, translate_group
 from ..options import FOREIGN_KEYS, check_decay
+from ..parameters import Group
+from .group_encoding import decode_group
 
 RuleOf = Callable[[Mapping[str, Any]], Rule]
 #: A state dict has these in its groups, which every checkpointing tool keeps.
 METADATA_KEYS = ("rule", "version", "step_count", KEEPS_RULE)
-#: Names choose formats, so the stored ones do not replace the model's. Nor does a choice of rule.
+#: A load keeps the optimizer's own options, its choice of rule, and the names that choose formats.
 _NOT_LOADED = (
     *FOREIGN_KEYS,
     *STEP_OPTIONS,
@@ -35,12 +38,12 @@ _NOT_LOADED = (
 
 
 def metadata(rule: Rule) -> dict[str, Any]:
-    """The entries that say whose a group is. ZeroRedundancyOptimizer saves only the groups."""
+    """Return the entries that mark a group as ours. ZeroRedundancyOptimizer saves live groups."""
     return {"rule": rule.name, "version": VERSION}
 
 
 def _export_value(value: Any, is_tuple: bool = False) -> Any:
-    """A group's entry with no NumPy value or configuration's list, which only pickle could load."""
+    """Make a group's entry plain: only pickle could load NumPy values and configurations' lists."""
     if torch.is_tensor(value):
         return value
     if type(value) in (list, tuple):
@@ -50,7 +53,7 @@ def _export_value(value: Any, is_tuple: bool = False) -> Any:
     return unwrap(value)
 
 
-def add_metadata(rule_of: RuleOf, groups: Sequence[dict[str, Any]], step_count: int) -> None:
+def add_metadata(rule_of: RuleOf, groups: Sequence[Group], step_count: int) -> None:
     """Complete the groups of a state dict that is being exported."""
     for group in groups:
         rule = rule_of(group)
@@ -64,13 +67,13 @@ def add_metadata(rule_of: RuleOf, groups: Sequence[dict[str, Any]], step_count: 
             group["state"] = "custom"
 
 
-def load_groups(
-    rule_of: RuleOf, current: Sequence[dict[str, Any]], state: Mapping[str, Any]
-) -> list[dict[str, Any]]:
-    """The stored groups, checked, with anything that they lack taken from the current ones."""
-    stored, states = state.get("param_groups"), state.get("state")
+def decode_groups(
+    rule_of: RuleOf, current: Sequence[Group], state_dict: Mapping[str, Any]
+) -> list[Group]:
+    """Return a state dict's groups in plain form. Raises unless they have the current ones' sizes."""
+    stored = state_dict.get("param_groups")
     if not (
-        isinstance(states, Mapping)
+        isinstance(state_dict.get("state"), Mapping)
         and isinstance(stored, Sequence)
         and all(isinstance(group, Mapping) for group in stored)
     ):
@@ -81,6 +84,13 @@ def load_groups(
             f"the checkpoint is another model's: its groups have {sizes} parameters; "
             f"expected {expected}"
         )
+    return [{"params": []} | decode_group(rule_of(old), it) for old, it in zip(current, stored)]
+
+
+def load_groups(
+    rule_of: RuleOf, current: Sequence[Group], stored: Sequence[Group], states: Mapping[Any, Any]
+) -> list[Group]:
+    """Check decoded groups, and return them with what they lack taken from the current ones."""
     groups = []
     for old, group in zip(current, stored):
         rule = rule_of(old)
@@ -106,7 +116,27 @@ def load_groups(
     return groups
 
 
+def keep_tensors(rule_of: RuleOf, old: Sequence[Group], loaded: Sequence[Group]) -> None:
+    """Fill hyperparameters that were tensors in place: captured steps and schedulers hold them."""
+    written: dict[int, float] = {}
+
+    def keep(live: Any, value: Any) -> Any:
+        if isinstance(live, tuple | list) and isinstance(value, tuple | list):
+            return type(value)(map(keep, live, value))
+        if not torch.is_tensor(live) or value is None:
+            return value
+        number = float(value)
+        if written.setdefault(id(live), number) != number:  # Groups that shared it now differ.
+            return torch.full_like(live, number)
+        live.detach().fill_(number)
+        return live
+
+    for before, group in zip(old, loaded):
+        for name in default_hyperparameters(rule_of(before)).keys() & before.keys() & group.keys():
+            group[name] = keep(before[name], group[name])
+
+
 def without_state(group: Mapping[str, Any]) -> dict[str, Any]:
-    """A loaded group, without the state that another library keeps in it, once that is imported."""
+    """Return a loaded group without the state that another library keeps in it."""
     spent = state_in_group(group)
     return {key: value for key, value in group.items() if key not in spent}
