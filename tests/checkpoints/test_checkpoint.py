@@ -242,14 +242,23 @@ values = st.recursive(
 @pytest.mark.slow
 @settings(max_examples=400)
 @given(st.sampled_from(FIELDS), values)
-def test_a_fuzzed_index_raises_only_our_error(saved, field, value):
+def test_a_fuzzed_index_is_refused_or_loads_as_written(saved, field, value):
     def change(index, _):
         for name in field[:-1]:
             index = index[name]
         index[field[-1]] = value
 
-    reason = refused(saved, rewritten(saved, change))
-    assert reason is None or str(saved.with_name("bad")) in reason
+    if reason := refused(saved, rewritten(saved, change)):
+        assert str(saved.with_name("bad")) in reason
+        return
+    loaded, intact = (trained("int8", 1)[0] for _ in "ab")
+    loaded.load(saved.with_name("bad")), intact.load(saved)
+    expected = intact.state_dict()
+    if field == ("hyperparameters",):  # Those that it leaves out are at their defaults.
+        expected["hyperparameters"] = ss.AdamW().state_dict()["hyperparameters"]
+    elif field not in [("version",), ("groups",)]:  # Every version reads alike, and so do no groups.
+        change(expected, None)
+    np.testing.assert_equal(loaded.state_dict(), expected)
 
 
 @pytest.mark.parametrize("killed", [False, True])

@@ -1,4 +1,4 @@
-"""Scenarios of FSDP1 and DeepSpeed, which give an optimizer flat slices."""
+"""FSDP1 and DeepSpeed, which give an optimizer flat slices."""
 
 import copy
 import io
@@ -6,8 +6,16 @@ import io
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import Model, assert_near
-from torch.distributed.fsdp import FullOptimStateDictConfig, ShardingStrategy, StateDictType
+from ranks import (
+    Model,
+    assert_near,
+    ranks,
+)
+from torch.distributed.fsdp import (
+    FullOptimStateDictConfig,
+    ShardingStrategy,
+    StateDictType,
+)
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
 import slimstep.optim as slim
@@ -48,7 +56,9 @@ def advance(model, optimizer, seeds):
     return [after - start for after, start in zip(weights(), before)]
 
 
-def fsdp1_steps_and_resumes(use_orig_params):
+@ranks(2)
+@pytest.mark.parametrize("use_orig_params", [False, True])
+def test_fsdp1_steps_and_resumes(use_orig_params):
     def make(model):
         return model, slim.AdamW8bit(model.parameters(), 0.1, weight_decay=0, min_size=100)
 
@@ -73,7 +83,9 @@ def fsdp1_steps_and_resumes(use_orig_params):
     assert_near(advance(*unsharded, [7, 8]), moved, 0.02)
 
 
-def fsdp1_refuses(use_orig_params):
+@ranks(2)
+@pytest.mark.parametrize("use_orig_params", [False, True])
+def test_fsdp1_refuses(use_orig_params):
     model = wrapped(use_orig_params)
     for cls, options, words in WHOLE:
         with pytest.raises(ValueError, match=f"{words}.*fully_shard"):
@@ -91,7 +103,8 @@ def fsdp1_refuses(use_orig_params):
     assert optimizer.step_count == 1
 
 
-def deepspeed_slices():
+@ranks(2)
+def test_deepspeed_slices():
     """As its ZeRO does: each group gets one flat partition, and is stepped by itself."""
 
     def partition(cls, **options):

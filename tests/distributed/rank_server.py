@@ -1,36 +1,34 @@
-"""Runs the scenarios of test_distributed.py on gloo ranks.
+"""Calls functions on gloo ranks, for conftest.py.
 
-Each line of input has a number of ranks, a scenario and its arguments. The ranks are forked, so
-that torch is imported once, and serve one scenario after another until one fails.
+Each pickle on standard input has a number of ranks and a call. The ranks are forked, so that torch
+is imported once, and serve one call after another until one fails.
 """
 
 import faulthandler
 import gc
-import json
 import multiprocessing
 import multiprocessing.connection
 import os
+import pickle
 import sys
 import tempfile
 import traceback
 
-import rank_checkpoints
-import rank_rules
-import rank_slices
 import ranks
+import test_sharded_checkpoints as checkpoints
+import test_sharded_steps as steps
 import torch._dynamo  # noqa: F401  Every optimizer imports it.
 import torch.distributed as dist
-
-SCENARIOS = vars(ranks) | vars(rank_rules) | vars(rank_checkpoints) | vars(rank_slices)
 
 
 def serve(rank, world, store, pipe):
     dist.init_process_group("gloo", f"file://{store}/store", rank=rank, world_size=world)
     while True:
-        name, *arguments = pipe.recv()
+        call = pipe.recv()
         faulthandler.dump_traceback_later(300, exit=True)  # Ranks that disagree wait forever.
         try:
-            SCENARIOS[name](*arguments)
+            function, args, keywords = pickle.loads(call)
+            function(*args, **keywords)
             dist.barrier()
         except BaseException:
             pipe.send(f"rank {rank}: {traceback.format_exc()}")
@@ -49,10 +47,10 @@ class Group:
             process.start(), theirs.close()
             self.pipes.append(ours), self.processes.append(process)
 
-    def run(self, words):
+    def run(self, call):
         """The first error on any rank, or None."""
         for pipe in (waiting := list(self.pipes)):
-            pipe.send(words)
+            pipe.send(call)
         while waiting:
             pipe = multiprocessing.connection.wait(waiting)[0]
             waiting.remove(pipe)
@@ -66,25 +64,26 @@ class Group:
 
 def compile_shared_kernels():
     """Once here, in place of once on every rank."""
-    for recipe in rank_checkpoints.ERRORS:
-        model, optimizer = rank_checkpoints.make(recipe, "whole")
+    for recipe in checkpoints.ERRORS:
+        model, optimizer = checkpoints.make(recipe, "whole")
         ranks.step(model, optimizer, [0])
         optimizer.load_state_dict(ranks.checkpoint(model, optimizer)["optimizer"])
         for param in model.parameters():
             optimizer.moments(param)
-    for make in rank_rules.RULES.values():
-        model = ranks.Model(rank_rules.MATRICES)
+    for make in steps.RULES.values():
+        model = ranks.Model(steps.MATRICES)
         ranks.step(model, make(model.parameters()), [0])
 
 
 if __name__ == "__main__":
-    groups = {}
+    groups, replies = {}, os.fdopen(os.dup(1), "wb", buffering=0)
+    os.dup2(2, 1)  # Libraries print.
     compile_shared_kernels()
     gc.freeze()
-    for line in sys.stdin:
-        world, *words = json.loads(line)
+    while sys.stdin.buffer.peek():
+        world, call = pickle.load(sys.stdin.buffer)
         groups[world] = groups.get(world) or Group(world)
-        if error := groups[world].run(words):
+        if error := groups[world].run(call):
             for process in groups.pop(world).processes:
                 process.kill()
-        print(json.dumps(error), flush=True)
+        pickle.dump(error, replies)
