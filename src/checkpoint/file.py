@@ -28,7 +28,7 @@ _LARGEST_CRC = 2**32 - 1
 
 
 def _to_number(value: Any) -> float:
-    """For JSON: a one-element array, such as a scheduler's copy of a tensor lr, is its number."""
+    """Convert a one-element array, such as a scheduler's copy of a tensor lr, to a JSON number."""
     try:
         return float(unwrap(value))
     except (TypeError, ValueError, RuntimeError):
@@ -36,7 +36,7 @@ def _to_number(value: Any) -> float:
 
 
 def _split_state_dict(state_dict: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """An index that shares nothing with the state dict and has room for checksums, and the arrays."""
+    """Return a copy of the index with placeholder checksums, and the arrays by name."""
     headers, arrays = {}, {}
     for name, entries in state_dict["parameters"].items():
         state = ParamState(entries)
@@ -96,7 +96,7 @@ class _StoredStates(Mapping[str, ParamState]):
             raise CheckpointError(f"the array {min(unclaimed)!r} belongs to no parameter")
 
     def _specs(self, name: str) -> dict[str, tuple[tuple[int, ...], str]]:
-        """The shape and dtype of each of a parameter's arrays, without reading any."""
+        """Return the shape and dtype of each of a parameter's arrays, without reading any."""
         slices = {part: self._file.get_slice(f"{name}/{part}") for part in self._checksums[name]}
         return {
             part: (tuple(it.get_shape()), _DTYPE_NAMES.get(it.get_dtype(), it.get_dtype()))
@@ -135,7 +135,7 @@ def _parse_index(metadata: Mapping[str, str] | None) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def read(path: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
-    """The state dict in a file. Its parameters' states can be read until the block ends."""
+    """Yield the state dict in a file. Its parameters' states can be read until the block ends."""
     stat_regular_file(path)  # Opening a pipe would wait for a writer.
     open(path, "rb").close()  # For Python's own error if it cannot be read.
     try:

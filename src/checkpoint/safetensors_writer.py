@@ -75,7 +75,7 @@ class SafetensorsWriter:
                 self._write(_read_piece(array, start, stop))
 
     def checksum(self, name: str) -> int:
-        """The CRC-32 of an array, as read back from the file."""
+        """Return the CRC-32 of an array, as read back from the file."""
         first, end = self._entries[name]["data_offsets"]
         self._file.seek(_WORD + self._header_length + first)
         crc, remaining = 0, end - first
@@ -94,7 +94,7 @@ class SafetensorsWriter:
 
 
 def _read_piece(array: Array, start: int, stop: int) -> Any:
-    """Elements [start, stop) of a vector on the host, contiguous and little-endian."""
+    """Return elements [start, stop) of a vector on the host, contiguous and little-endian."""
     device = device_of(array)
     with device.guard():
         piece = array[start:stop]

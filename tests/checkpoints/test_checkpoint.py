@@ -256,7 +256,13 @@ def test_a_fuzzed_index_is_refused_or_loads_as_written(saved, field, value):
     expected = intact.state_dict()
     if field == ("hyperparameters",):  # Those that it leaves out are at their defaults.
         expected["hyperparameters"] = ss.AdamW().state_dict()["hyperparameters"]
-    elif field not in [("version",), ("groups",)]:  # Every version reads alike, and so do no groups.
+    elif field[-1] == "amsgrad":
+        assert value in (None, False, True)
+        expected["hyperparameters"]["amsgrad"] = bool(value)
+    elif field not in [
+        ("version",),
+        ("groups",),
+    ]:  # Every version reads alike, and so do no groups.
         change(expected, None)
     np.testing.assert_equal(loaded.state_dict(), expected)
 

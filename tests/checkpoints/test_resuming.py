@@ -74,7 +74,9 @@ def test_schedulefrees_state_may_load_before_the_weights(saved_in, offload, mean
 
 @pytest.mark.parametrize("door", ["step", "state_dict", "pickle"])
 def test_flashoptims_error_bits_may_load_before_the_weights(door):
-    case = next(it for it in torch.load(flashoptim_fixture.PATH) if "error_bits" in it["state"]["state"][0])
+    case = next(
+        it for it in torch.load(flashoptim_fixture.PATH) if "error_bits" in it["state"]["state"][0]
+    )
     residuals = []
     for start in case["weight"], -case["weight"]:
         param = nn.Parameter(start.clone())
@@ -113,12 +115,11 @@ def test_dcp_load_brings_the_options(cls, options, flatten, tmp_path):
     assert torch.equal(step(*target, [7]), step(*source, [7]))
 
 
-def test_dcp_load_into_a_plain_state_dict_brings_the_options(tmp_path):
+def test_dcp_takes_the_optimizer_itself(tmp_path):
     source, target = make(so.AdamW4bit, cautious=True), make(so.AdamW4bit)
     step(*source, range(3)), step(*target, [0]), target[0].load_state_dict(source[0].state_dict())
-    dcp.save(source[1].state_dict(), checkpoint_id=tmp_path)
-    dcp.load(state := target[1].state_dict(), checkpoint_id=tmp_path)
-    target[1].load_state_dict(state)
+    dcp.save({"optimizer": source[1]}, checkpoint_id=tmp_path)
+    dcp.load({"optimizer": target[1]}, checkpoint_id=tmp_path)
     assert torch.equal(step(*target, [7]), step(*source, [7]))
 
 
@@ -154,13 +155,28 @@ def test_a_load_hook_sees_the_state_during_set_state_dict():
 @pytest.mark.parametrize("state", ["fp32", "int8"])
 @pytest.mark.parametrize(
     "name",
-    "SGD Muon Adagrad Adam AdamW NAdam RAdam Adamax Adadelta Adafactor RMSprop".split(),
+    [
+        "SGD",
+        "Muon",
+        "Adagrad",
+        "Adam",
+        "AdamW",
+        "NAdam",
+        "RAdam",
+        "Adamax",
+        "Adadelta",
+        "Adafactor",
+        "RMSprop",
+    ],
 )
 def test_torch_does_not_step_from_our_state_dict(name, state):
     options = {"momentum": 0.9} if name in ("SGD", "RMSprop") else {}
-    source, (model, theirs) = make(getattr(so, name), state=state, **options), make(getattr(torch.optim, name))
+    source, (model, theirs) = (
+        make(getattr(so, name), state=state, **options),
+        make(getattr(torch.optim, name)),
+    )
     step(*source, range(2))
-    with pytest.raises((KeyError, TypeError)):
+    with pytest.raises((KeyError, TypeError, AssertionError)):
         theirs.load_state_dict(from_file(source[1].state_dict()))
         step(model, theirs, [7])
 

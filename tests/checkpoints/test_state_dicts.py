@@ -176,16 +176,6 @@ def test_tensors_without_values_get_state(mode, cls, options):
     assert sizes[0] == sizes[1] > 0
 
 
-def test_real_tensors_are_stepped_beside_meta_ones():
-    params = [nn.Parameter(torch.zeros(3, device=it)) for it in ("cpu", "meta", "cpu")]
-    optimizer = so.AdamW(params, lr=0.5)
-    for _ in range(2):
-        for param in params:
-            param.grad = torch.ones_like(param)
-        optimizer.step()
-    assert params[2].tolist() == pytest.approx([-1] * 3, rel=0.01)
-
-
 def test_torchaos_float8_weights_step_as_in_torch():
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 

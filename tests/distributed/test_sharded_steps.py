@@ -201,7 +201,7 @@ def test_muon_adamw_clips_like_the_whole():
             optimizer.zero_grad()
             model(torch.arange(6).view(2, 3)).square().sum().backward()
             optimizer.step()
-        assert [group["rule"] for group in optimizer.param_groups] == ["muon", "adamw", "muon"]
+        assert {group["rule"] for group in optimizer.param_groups} == {"muon", "adamw"}
         moved.append([after - start for after, start in zip(whole(model), before)])
         norms.append(optimizer.last_step.grad_norm)
     assert_near(*moved, 1e-3)

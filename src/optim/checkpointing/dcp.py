@@ -84,6 +84,12 @@ def is_dcp_form(entries: object) -> bool:
     return isinstance(entries, Mapping) and type(entries.get("format")) is int
 
 
+def read_entries(states: Mapping[Any, Any], key: Any) -> Any:
+    """Return one parameter's entries. `dcp.load` puts a numbered one's plain values under a string."""
+    entries, plain = states.get(key), states.get(str(key)) if type(key) is int else None
+    return entries | plain if isinstance(entries, dict) and isinstance(plain, dict) else entries
+
+
 def refuse_merged_foreign_state(states: Mapping[Any, Any], groups: Sequence[Group]) -> None:
     """Raise if DCP has merged a state dict into ours that it could not match to our entries."""
     listed = {key for group in groups for key in group["params"]}

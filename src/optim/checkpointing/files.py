@@ -1,4 +1,4 @@
-"""The contents of a torch optimizer's file: the same as the core's, with parameter groups."""
+"""Converts between a torch optimizer and the contents of a checkpoint file."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -27,7 +27,7 @@ def export_file(
     states: Mapping[Any, ParamState],
     step_count: int,
 ) -> dict[str, Any]:
-    """The contents of a file, for `checkpoint.write`. They share the state's arrays."""
+    """Return a file's contents, for `checkpoint.write`. They share the state's arrays."""
     groups = list(map(dict, param_groups))  # A scheduler writes to them without any lock.
     names, params, _ = list_parameters(groups)
     if any(map(is_dtensor, params)):
@@ -47,7 +47,7 @@ def export_file(
 def import_file(
     rules: GroupRules, param_groups: Sequence[Group], contents: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """A torch state dict for these groups, out of what `checkpoint.read` gives."""
+    """Return a torch state dict for these groups, from the contents that `checkpoint.read` gives."""
     names = list_parameters(param_groups).names
     if unknown := contents["parameters"].keys() - set(names):
         raise CheckpointError(

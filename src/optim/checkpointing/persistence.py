@@ -116,7 +116,8 @@ def _check_states(
             optimizer.seed,
             version,
         )
-        loading.check(param, functools.partial(states.get, key), convert, rule, config.placement)
+        read = functools.partial(dcp.read_entries, states, key)
+        loading.check(param, read, convert, rule, config.placement)
     loading.reserve()
     loading.step_count = max([loading.step_count, *(it.get("step_count", 0) for it in stored)])
     return groups

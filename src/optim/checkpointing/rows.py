@@ -1,4 +1,4 @@
-"""State laid out by rows, so that a checkpoint can be cut along dimension 0 anywhere.
+"""State laid out by rows, so that a checkpoint can be resharded along dimension 0.
 
 In memory, blocks run through a shard with no regard for its rows. Here each row carries its own
 codes and a copy of the scales of the blocks that it meets. If rows are not whole blocks, those
@@ -34,7 +34,7 @@ class Grid(NamedTuple):
 
     @classmethod
     def of(cls, shape: Sequence[int], encoding: StateEncoding) -> "Grid":
-        """The grid of a parameter of this shape. A scalar is one row."""
+        """Return the grid of a parameter of this shape. A scalar is one row."""
         return cls(shape[0] if len(shape) else 1, math.prod(shape[1:]), encoding)
 
     @property
@@ -49,17 +49,17 @@ class Grid(NamedTuple):
         return ceil_div(self.width + block - math.gcd(self.width, block), block)
 
     def columns(self, name: str) -> int:
-        """The width of one of the state's arrays when it is laid out by rows."""
+        """Return the width of one of the state's arrays when it is laid out by rows."""
         buffer = self.encoding.buffers[name]
         return self.phased + self.blocks if buffer.per == "block" else buffer.length(self.width, 1)
 
     def starts(self, device: torch.device) -> torch.Tensor:
-        """The row-major index of each row's first element."""
+        """Return the row-major index of each row's first element."""
         return torch.arange(self.rows, device=device) * self.width
 
 
 def export_dtype(buffer: Buffer) -> Any:
-    """16-bit floats go by their own dtype here, as collectives cannot carry int16."""
+    """Return an array's dtype in a state dict. 16-bit floats keep theirs: collectives lack int16."""
     return getattr(torch, buffer.element if "float" in buffer.element else buffer.held_as)
 
 
@@ -94,7 +94,7 @@ def to_rows(grid: Grid, flat: Arrays) -> dict[str, torch.Tensor]:
 
 
 def from_rows(name: str, device: Device, grid: Grid, arrays: Arrays) -> dict[str, torch.Tensor]:
-    """Exact if the blocks fall as they did when saved; otherwise the values are encoded anew."""
+    """Return a shard's flat arrays. They are encoded anew unless its blocks start where they did."""
     encoding, size = grid.encoding, grid.rows * grid.width
     forms = {part: (tuple(array.shape), array.dtype) for part, array in arrays.items()}
     expected = {

@@ -1,4 +1,4 @@
-"""State in the form that torch's own optimizers load."""
+"""Exports state in the form that torch's own optimizers load."""
 
 from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
@@ -21,7 +21,7 @@ StateDictWith = Callable[[Callable[[ParamState, Any], dict[str, Any]]], dict[str
 
 
 def _shared_rule(rule_of: RuleOf, groups: Sequence[Group]) -> Rule:
-    """The one rule of all groups. Raises if torch has no optimizer for them."""
+    """Return the rule that all groups share. Raises if torch has no optimizer for them."""
     rule, *others = dict.fromkeys(map(rule_of, groups))
     if others:
         raise TypeError(f"no optimizer of torch's has both {rule.name} and {others[0].name}")
@@ -42,7 +42,7 @@ def _check_options(rule: Rule, h: Mapping[str, Any]) -> None:
 
 
 def _export_scalar(x: torch.Tensor, param: Any) -> torch.Tensor:
-    """A scalar state of at most 1, like NAdam's product. An empty shard has none of its own."""
+    """Export a scalar state of at most 1, such as NAdam's product. Empty shards get it from others."""
     product = x.reshape(-1)[0] if x.numel() else x.new_ones(())
     if is_dtensor(param):
         least = [dtensors().Partial("min")] * param.device_mesh.ndim
@@ -53,7 +53,7 @@ def _export_scalar(x: torch.Tensor, param: Any) -> torch.Tensor:
 def _export_state(
     rule: Rule, h: Mapping[str, Any], values: dict[str, Any], step: int, param: Any
 ) -> dict[str, Any]:
-    """One parameter's decoded state under torch's keys, with what its group's options call for."""
+    """Return one parameter's decoded state under torch's keys, with all that its options need."""
     foreign = rule.foreign
     if not (foreign.counts_steps or (step and values)):
         return {}  # torch takes a buffer as the sign that the first step is past.
@@ -84,7 +84,7 @@ def _export_state(
 def export(
     state_dict_with: StateDictWith, rule_of: RuleOf, groups: Sequence[Group]
 ) -> dict[str, Any]:
-    """The state dict of torch's optimizer for these groups. Raises TypeError if it has none."""
+    """Return the state dict of torch's optimizer for these groups. Raises TypeError if it has none."""
     rule = _shared_rule(rule_of, groups)
     plain = [export_hyperparameters(rule, group) for group in groups]
     for h in plain:

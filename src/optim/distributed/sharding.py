@@ -13,7 +13,7 @@ from ...core.runtime.sharding import PartialSum, Shard
 
 
 def dtensors() -> Any:
-    """The DTensor module, if anything has imported it; otherwise there are none."""
+    """Return the DTensor module, or None if it is not imported, in which case no DTensor exists."""
     return sys.modules.get("torch.distributed.tensor")
 
 
@@ -49,17 +49,19 @@ class _MeshGroup:
         return joint.to(values.device) if torch.is_tensor(values) else joint.tolist()
 
     def complete_sums(self, sums: Sequence[PartialSum]) -> None:
-        """One all-reduce for each dimension of the mesh that cuts a summed axis."""
+        """Finish partial sums, with one all-reduce for each mesh dimension that shards a summed axis."""
         for dimension in self.dimensions:
-            cut = [
+            partial = [
                 it.values
                 for it in sums
                 if it.whole.placements[dimension].dim - it.whole.ndim in it.axes
             ]
-            if cut:
-                joint = torch.cat(cut).to(self.mesh.device_type)
+            if partial:
+                joint = torch.cat(partial).to(self.mesh.device_type)
                 torch.distributed.all_reduce(joint, group=self.mesh.get_group(dimension))
-                torch.split_with_sizes_copy(joint.to(cut[0].device), list(map(len, cut)), out=cut)
+                torch.split_with_sizes_copy(
+                    joint.to(partial[0].device), list(map(len, partial)), out=partial
+                )
 
     @property
     def size(self) -> int:
@@ -72,7 +74,7 @@ class _MeshGroup:
         return {whole.placements[dimension].dim for dimension in self.dimensions}
 
     def map_whole(self, function: Callable[[Any], Any], parts: Any, like: Any) -> Any:
-        """Deal the stacked tensors out whole, apply the function, and shard the results again."""
+        """Gather each stacked tensor on one rank, apply the function there, and shard the results."""
         # With the stack's axis last, the parameter's placements describe the stack too.
         last = parts.movedim(0, -1).to(self.mesh.device_type).contiguous()
         stack = join_shards(last, like, (*like.shape, len(parts)))
@@ -81,14 +83,14 @@ class _MeshGroup:
             for dimension, placement in enumerate(like.placements)
         ]
         with torch.no_grad():
-            dealt = stack.redistribute(placements=by_owner)
-            own = to_local(dealt)
+            gathered = stack.redistribute(placements=by_owner)
+            own = to_local(gathered)
             own.copy_(function(own.movedim(-1, 0).contiguous()).movedim(0, -1))
-        return shard_like(dealt, like).movedim(-1, 0).to(parts.device).contiguous()
+        return shard_like(gathered, like).movedim(-1, 0).to(parts.device).contiguous()
 
 
 def shard_of(param: Any) -> Shard | None:
-    """Which part of a DTensor this process has; None for a plain tensor."""
+    """Describe this process's shard of a DTensor. Returns None for a plain tensor."""
     if not is_dtensor(param):
         return None
     mesh = param.device_mesh
@@ -106,7 +108,7 @@ def shard_of(param: Any) -> Shard | None:
 
 
 def _unwrap(tensor: Any) -> Any:
-    """The weights in one of torchao's wrappers for training, which quantize only on the way to a product."""
+    """Return the full-precision weights inside one of torchao's training wrappers, or the tensor."""
     if not (
         type(tensor).__module__.startswith("torchao.") and hasattr(tensor, "__tensor_flatten__")
     ):
@@ -116,7 +118,7 @@ def _unwrap(tensor: Any) -> Any:
 
 
 def to_local(tensor: Any) -> Any:
-    """This process's shard of a DTensor. Any other tensor is its own."""
+    """Return this process's shard of a DTensor, or any other tensor itself."""
     if not is_dtensor(tensor):
         return _unwrap(tensor)
     with torch.no_grad():
@@ -125,7 +127,7 @@ def to_local(tensor: Any) -> Any:
 
 
 def to_full(tensor: Any) -> Any:
-    """All of a DTensor, gathered from every process. Any other tensor is whole already."""
+    """Return a DTensor gathered from every process, or any other tensor itself."""
     if not is_dtensor(tensor):
         return _unwrap(tensor)
     with torch.no_grad():
@@ -133,13 +135,13 @@ def to_full(tensor: Any) -> Any:
 
 
 def shard_like(tensor: Any, like: Any) -> Any:
-    """This process's shard of a tensor, were it sharded like the parameter `like`."""
+    """Shard a tensor like the parameter `like`, and return this process's shard."""
     if tensor is None or not is_dtensor(like):
         return to_full(tensor)
     with torch.no_grad():
         if not is_dtensor(tensor):
             mesh, placements = like.device_mesh, like.placements
-            # Each rank cuts its own part. torch 2.6 can only scatter rank 0's tensor.
+            # Each rank slices its own shard. torch 2.6 can only scatter rank 0's tensor.
             source = {"src_data_rank": None} if torch.__version__ >= "2.7" else {}
             tensor = dtensors().distribute_tensor(tensor, mesh, placements, **source)
         elif tensor.placements != like.placements:
@@ -148,7 +150,7 @@ def shard_like(tensor: Any, like: Any) -> Any:
 
 
 def join_shards(part: torch.Tensor, like: Any, shape: Sequence[int]) -> Any:
-    """The DTensor of this shape that is sharded like `like` and has `part` here."""
+    """Return a DTensor of this shape, sharded like `like`, whose local shard is `part`."""
     if not is_dtensor(like):
         return part
     strides = torch.empty(tuple(shape), device="meta").stride()
@@ -170,7 +172,7 @@ def join_shards(part: torch.Tensor, like: Any, shape: Sequence[int]) -> Any:
 
 
 def factor_like(param: Any, per: str) -> Any:
-    """An empty tensor of a factored state's shape, sharded as that is beside this parameter."""
+    """Return a meta tensor with the shape and sharding of this parameter's row or column factor."""
     shape = factor_shape(per, param.shape)
     if not is_dtensor(param):
         return torch.empty(shape, device="meta")

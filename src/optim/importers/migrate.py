@@ -1,4 +1,4 @@
-"""Turns another library's state for one parameter into slimstep's."""
+"""Converts one parameter's state from another library's optimizer to slimstep's."""
 
 import math
 from collections.abc import Mapping
@@ -23,8 +23,8 @@ from .readers import Reader, read_bitsandbytes, read_flashoptim, read_flashoptim
 Values = dict[str, torch.Tensor]
 
 
-def _in_torchs_terms(rule: Rule, entries: Mapping[str, Any], group: Mapping[str, Any]) -> Entries:
-    """The entries with a step, and with the names, nesting and shapes that torch has."""
+def _to_torch_entries(rule: Rule, entries: Mapping[str, Any], group: Mapping[str, Any]) -> Entries:
+    """Return the entries with a step count, and with torch's names, nesting and shapes."""
     foreign, state = rule.foreign, {**entries, **entries.get(BITSANDBYTES_NESTED, {})}
     state = {key: value for key, value in state.items() if value is not None}
     if foreign.import_entries:
@@ -35,7 +35,7 @@ def _in_torchs_terms(rule: Rule, entries: Mapping[str, Any], group: Mapping[str,
 
 
 def _optional_states(rule: Rule, states: Mapping[str, State]) -> set[str]:
-    """Those that only an option turns on, so that a checkpoint may lack them."""
+    """Return the states that only an option turns on, which a checkpoint may lack."""
     usual = split_hyperparameters(rule, {}).static
     return set(states).difference(
         *(parse_states(it.states) for it in (usual, usual.unfactored) if it)
@@ -45,7 +45,7 @@ def _optional_states(rule: Rule, states: Mapping[str, State]) -> set[str]:
 def _readers(
     rule: Rule, state: Mapping[str, Any], param: Any, states: Mapping[str, State]
 ) -> dict[str, Reader]:
-    """A reader for each of the `states` that the checkpoint has, but for scalars."""
+    """Return a reader for each non-scalar state that the checkpoint has."""
     readers = {}
     if "state1" in state:
         stacked = rule.foreign.bitsandbytes_state1
@@ -63,7 +63,7 @@ def _readers(
 
 
 def _least_v(beta: float, beta2: float, step: int) -> float:
-    """The least that v can be, over the square of an average that decays by `beta` (Cauchy–Schwarz)."""
+    """Return the Cauchy–Schwarz lower bound on v / m², for an average m that decays by `beta`."""
     if not (0 <= beta < 1 and 0 < beta2 < 1 and step):
         return 0.0
     ratio = beta**2 / beta2
@@ -99,7 +99,7 @@ def _check_values(values: Values, states: Mapping[str, State]) -> Values:
 def _factors(
     rule: Rule, state: Mapping[str, Any], param: Any, states: Mapping[str, State]
 ) -> Values:
-    """The factored states. One that the checkpoint has no key for is the mean of the rows' state."""
+    """Return the factored states. One that the checkpoint lacks is the mean of the row factor."""
     keys = rule.foreign.states
     whole = {name: to_full(state[keys[name]]) for name in states if name in keys}
     for name in states.keys() - whole.keys():
@@ -115,11 +115,11 @@ def _factors(
 
 
 def _fill_residual(residual: torch.Tensor, errors: Reader, weights: torch.Tensor) -> None:
-    """From errors in halves of the weight's last place, to 256ths of a place in its magnitude."""
+    """Convert FlashOptim's errors, in half ulps, to our residual: 256ths of an ulp, away from zero."""
     for start, stop in pieces(len(residual), PIECE):
         weight = read_run(torch, weights, start, stop).float()
         away = errors(start, stop).to(weight.device) * torch.where(weight.signbit(), -128, 128)
-        # Places are half as wide below a power of two.
+        # An ulp is half as wide below a power of two.
         is_power = (weight.frexp().mantissa.abs() == 0.5) & (
             weight.abs() > torch.finfo(weights.dtype).tiny
         )
@@ -183,16 +183,16 @@ def import_foreign_state(
     layout: StateLayout,
     device: Device,
 ) -> tuple[int, dict[str, Any]]:
-    """Another library's state for one parameter, as a step count and the arrays of `layout`.
+    """Return another library's state for one parameter, as a step count and the arrays of `layout`.
 
-    Entries that are no optimizer's are left out: see `is_foreign_key`.
+    A wrapper's entries are left out: see `is_foreign_key`.
     """
     subject, keys = f"the state of {name!r}", set(filter(is_foreign_key, state_keys(entries)))
     # With no momentum and no step to count, FlashOptim's state has only these.
     if rule.foreign.counts_steps or keys != {"error_bits"}:
         check_state_origin(rule, state_keys(entries), subject)
     try:
-        state = _in_torchs_terms(rule, entries, group)
+        state = _to_torch_entries(rule, entries, group)
         return _import(state, param, rule, group, layout, device)
     except KeyError as error:
         raise CheckpointError(f"{subject} has no {error}, which {rule.name} needs") from None

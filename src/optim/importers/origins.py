@@ -40,7 +40,8 @@ _BY_STATE = {
     "state1 unorm_vec": ("LARS",),
     "state1": ("SGD", "Lion", "RMSprop", "Adagrad"),
 }
-#: The same for a group. Every match counts: a group keeps the keys of each optimizer it has been in.
+#: The optimizers that write a group with these keys. Every match counts, as a group keeps the keys
+#: of each optimizer that it has been in.
 _BY_GROUP = {
     "betas amsgrad": _ADAM,
     "betas correct_bias": _ADAM,
@@ -54,7 +55,7 @@ _BY_GROUP = {
     "etas step_sizes": ("Rprop",),
     "history_size max_iter": ("LBFGS",),
 }
-#: For groups with none of those, whose keys others have too. The first match counts.
+#: Weaker evidence, for groups that match nothing above. The first match counts.
 _BY_PLAIN_GROUP = {
     "weight_lr_power silent_sgd_phase": ("RAdamScheduleFree",),
     "weight_lr_power momentum": ("SGDScheduleFree",),
@@ -70,7 +71,7 @@ _BY_PLAIN_GROUP = {
     "betas eps maximize": ("SparseAdam",),
     "rho eps": ("Adadelta",),
 }
-#: Every key of another library's state that slimstep reads, or that means nothing to it.
+#: Every key of another library's state that slimstep reads, or knows to be safe to drop.
 _STATE_KEYS = {key for keys in _BY_STATE for key in keys.split()} | {
     *(key for rule in RULES.values() for key in rule.foreign.states.values()),
     "step", "exp_avg_sq_col", "error_bits", "gnorm_vec",
@@ -86,7 +87,7 @@ def _stem(key: object) -> str:
 
 
 def state_keys(state: Mapping[Any, Any]) -> set[str]:
-    """The names of what one parameter's state holds, however that is stored."""
+    """Return the keys of one parameter's state, without bitsandbytes' nesting or FlashOptim's suffixes."""
     return set(map(_stem, [*state, *state.get(BITSANDBYTES_NESTED, ())]))
 
 
@@ -96,7 +97,7 @@ def is_foreign_key(key: object) -> bool:
 
 
 def state_in_group(group: Mapping[str, Any]) -> tuple[str, ...]:
-    """The keys of a group that are there only for importing its parameters' states."""
+    """Return the keys of a group that are needed only to import its parameters' states."""
     averaging = ("k", "lr_max", "weight_sum", "scheduled_lr") if "weight_sum" in group else ()
     return (*averaging, "master_bytewidth")
 
@@ -113,7 +114,7 @@ def _expect(rule: Rule, optimizers: Sequence[str], subject: str) -> None:
 
 
 def _state_origin(rule: Rule, keys: Collection[str]) -> tuple[str, ...]:
-    """The optimizers that write a state with these keys."""
+    """Return the optimizers that write a state with these keys."""
     own = set(rule.foreign.states.values())
     if (
         rule.foreign.name not in _LISTED
@@ -138,7 +139,7 @@ def _betas(group: Mapping[str, Any]) -> tuple[float, ...]:
 
 
 def _by_betas(group: Mapping[str, Any], keys: Collection[str]) -> tuple[str, ...]:
-    """For groups of only lr, betas, eps and weight_decay. bitsandbytes gives those to every rule."""
+    """Identify a group that has only lr, betas, eps and weight_decay, as all of bitsandbytes' do."""
     betas = _betas(group)
     if len(betas) != 2:
         return ("AdEMAMix",) if len(betas) == 3 else ()
@@ -166,7 +167,7 @@ def _group_origin(group: Mapping[str, Any], keys: Collection[str]) -> tuple[str,
 
 
 def _from_bitsandbytes(rule: Rule, group: Mapping[str, Any]) -> dict[str, Any]:
-    """Its groups have the same hyperparameters for every rule, with other meanings."""
+    """Translate a group of bitsandbytes, which reuses Adam's hyperparameters for every rule."""
     unused = {"betas", "eps", "alpha", "t_alpha", "t_beta3"} - rule.defaults.keys()
     convert = rule.foreign.bitsandbytes_group
     meant = convert({**group, "betas": _betas(group)}) if convert else {}
@@ -183,7 +184,7 @@ def _is_bitsandbytes(group: Mapping[str, Any], keys: Collection[str], rule: Rule
 def translate_group(
     rule: Rule, group: Mapping[str, Any], states: Sequence[Mapping[str, Any]]
 ) -> dict[str, Any]:
-    """Another library's group, with its parameters' states, in the terms of this rule.
+    """Return another library's group with this rule's hyperparameters. `states` are its parameters'.
 
     Raises unless it is the group of an optimizer that has this rule.
     """
@@ -201,7 +202,7 @@ def translate_group(
         )
     for optimizers in (both, by_group, by_state):
         _expect(rule, optimizers, "the checkpoint")
-    # With no word from the group, unknown state is more likely another rule's than a wrapper's.
+    # If the group identifies nothing, unknown state is more likely another rule's than a wrapper's.
     other = [] if by_group else sorted(key for key in keys if not is_foreign_key(key))
     other += [
         key

@@ -53,7 +53,7 @@ def _read_codes(
 
 
 def _reshard(read: Reader, stored: Any, param: Any) -> Reader:
-    """From a reader of this process's part of `stored`. Blocks of codes cannot be cut or joined."""
+    """Turn a reader of the local shard of `stored` into one of `param`'s, by decoding it whole."""
     if not (is_dtensor(stored) or is_dtensor(param)):
         return read
     part = to_local(stored)
@@ -64,7 +64,7 @@ def _reshard(read: Reader, stored: Any, param: Any) -> Reader:
 
 
 def read_tensor(tensor: Any, param: Any) -> Reader:
-    """For a plain tensor, or one of torchao's 8-bit, 4-bit and fp8 subclasses."""
+    """Return a reader of a plain tensor, or of one of torchao's 8-bit, 4-bit and fp8 subclasses."""
     _check_shape(tensor, param)
     part = to_local(tensor)
     if not hasattr(part, "codes"):
@@ -83,7 +83,7 @@ def read_tensor(tensor: Any, param: Any) -> Reader:
 def read_bitsandbytes(
     state: Mapping[str, Any], number: int, param: Any, half: int | None = None
 ) -> Reader:
-    """For "state1" or "state2". `half` picks one of the two averages in AdEMAMix's "state1"."""
+    """Return a reader of "state1" or "state2". `half` picks one of AdEMAMix's two averages."""
     codes, scales, size = state[f"state{number}"], state.get(f"absmax{number}"), param.numel()
     if half is not None:
         if codes.shape != (2, *param.shape):
@@ -105,7 +105,7 @@ def read_bitsandbytes(
 
 
 def read_flashoptim(state: Mapping[str, Any], key: str, param: Any) -> Reader:
-    """For a compressed entry: an average's codes are companded, and v is stored as its root."""
+    """Return a reader of a compressed state. An average is companded, and v is stored as its root."""
     stored, scales = state[f"{key}::quantized"], state[f"{key}::scales"]
     _check_shape(stored, param)
     codes, scales = to_local(stored), to_local(scales) if is_dtensor(stored) else to_full(scales)
@@ -122,7 +122,7 @@ def read_flashoptim(state: Mapping[str, Any], key: str, param: Any) -> Reader:
 
 
 def read_flashoptim_errors(errors: Any, param: Any, master_bytes: int) -> Reader:
-    """For "error_bits": each master weight less the weight, in halves of the weight's last place."""
+    """Return a reader of "error_bits": each master weight minus the weight, in half ulps."""
     _check_shape(errors, param)
     part = shard_like(errors, param)
     codes, peak = (part.view(torch.int16), 32767) if master_bytes == 4 else (part, 127)
