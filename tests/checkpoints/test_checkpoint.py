@@ -259,10 +259,7 @@ def test_a_fuzzed_index_is_refused_or_loads_as_written(saved, field, value):
     elif field[-1] == "amsgrad":
         assert value in (None, False, True)
         expected["hyperparameters"]["amsgrad"] = bool(value)
-    elif field not in [
-        ("version",),
-        ("groups",),
-    ]:  # Every version reads alike, and so do no groups.
+    elif field[-1] not in ("version", "groups", "crc32"):  # A state dict shows none of these.
         change(expected, None)
     np.testing.assert_equal(loaded.state_dict(), expected)
 

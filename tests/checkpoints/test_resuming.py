@@ -153,22 +153,7 @@ def test_a_load_hook_sees_the_state_during_set_state_dict():
 
 
 @pytest.mark.parametrize("state", ["fp32", "int8"])
-@pytest.mark.parametrize(
-    "name",
-    [
-        "SGD",
-        "Muon",
-        "Adagrad",
-        "Adam",
-        "AdamW",
-        "NAdam",
-        "RAdam",
-        "Adamax",
-        "Adadelta",
-        "Adafactor",
-        "RMSprop",
-    ],
-)
+@pytest.mark.parametrize("name", sorted({*so.__all__} & {*vars(torch.optim)} - {"Optimizer"}))
 def test_torch_does_not_step_from_our_state_dict(name, state):
     options = {"momentum": 0.9} if name in ("SGD", "RMSprop") else {}
     source, (model, theirs) = (
