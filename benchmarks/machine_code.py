@@ -19,10 +19,10 @@ def disassemble(cubin):
     return [label or instruction for label, instruction in lines]
 
 
-def fast_loop(code):
+def fast_loop(code, vote="VOTEU?"):
     """The instructions that a warp issues for one whole block of finite values.
 
-    The fast loop is the innermost that holds a vote, a load and a store. All from its head to its
+    The fast loop is the innermost that holds a `vote`, a load and a store. All from its head to its
     backward branch counts, predicated or not, so a branch within it can only lower the true count.
     """
     labels = {item[:-1]: index for index, item in enumerate(code) if item.endswith(":")}
@@ -32,7 +32,7 @@ def fast_loop(code):
         if (target := re.search(r"\bBRA\b.*\((\.L\w+)\)", instruction))
     ]
     # A branch back from code that is out of line spans an exit, and is no loop.
-    loops = [x for x in loops if contains(x, "VOTEU?") and not contains(x, "EXIT")]
+    loops = [x for x in loops if contains(x, vote) and not contains(x, "EXIT")]
     loop = min((x for x in loops if contains(x, "LDG?") and contains(x, "STG?")), key=len)
     if contains(loop, "CALL"):
         raise ValueError("the loop calls a subroutine, whose instructions would go uncounted")

@@ -39,6 +39,6 @@ class Work(enum.IntEnum):
 
 
 #: The elements that one program of `run_blocks` takes.
-CHUNK = 8192
+CHUNK = 4096
 #: The most terms in one partial sum of a factored buffer.
 TERMS = 1024
