@@ -116,7 +116,7 @@ def kernels_in_use():
     options = {"backend": "recorder"}
 
     def ones(dtype):
-        return {"weight": np.ones((4, 6), numpy_dtype(dtype))}
+        return {"weight": np.ones((64, 256), numpy_dtype(dtype))}
 
     def step(kind, dtype, grads=None, **more):
         optimizer = kind(min_size=0, **options, **more)

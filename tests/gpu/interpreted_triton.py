@@ -91,7 +91,9 @@ def test_every_function_of_scalars_is_pythons(dtype):
 
     def results(ops, x, y):
         for name in ON_NUMBERS:
-            yield getattr(ops, name)(*(x, y) if name in binary else [abs(x) if name in positive else x])
+            yield getattr(ops, name)(
+                *(x, y) if name in binary else [abs(x) if name in positive else x]
+            )
         yield from (x % 3.0, -x / (y + 9), abs(x) ** 0.37, ops.where(x <= y, x, y), x != y)
 
     names = [f"r{number}" for number, _ in enumerate(results(SCALARS, 1.0, 1.0))]
@@ -101,7 +103,9 @@ def test_every_function_of_scalars_is_pythons(dtype):
 
     kernel = Kernel("scalars", function, dict.fromkeys(names, Buffer(dtype, access="write")))
     device = target.Target(torch.device("cpu"), dtype, target.INTERPRETER_TILES)
-    pairs = list(zip([-7.5, -0.34375, 2.0**-30, 0.25, 0.375, 11.0], itertools.cycle([3.0, -2.0, 0.0])))
+    pairs = list(
+        zip([-7.5, -0.34375, 2.0**-30, 0.25, 0.375, 11.0], itertools.cycle([3.0, -2.0, 0.0]))
+    )
     out = torch.zeros(len(names), len(pairs), 1, dtype=getattr(torch, dtype))
     rows = [{"x": torch.tensor(x), "y": torch.tensor(y)} for x, y in pairs]
     arrays, places = dict(zip(names, map(list, out))), range(len(pairs))
