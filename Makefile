@@ -18,6 +18,8 @@ test-fast: $(VENV)/.installed
 # Every rule, format and dtype on the simulated GPUs. Run it when a generator of kernels changes.
 test-gpu-simulated: $(VENV)/.installed
 	$(VENV)/bin/pytest -n 2 --dist worksteal --whole-matrix -m simulated_gpu
+	$(VENV)/bin/python benchmarks/triton_report.py --all
+	TRITON_INTERPRET=1 $(VENV)/bin/slimstep conformance --backend triton --device cpu
 
 # Each sets itself up in build/; docs/platforms.md says what it needs. TESTS="..." replaces its
 # selection with other arguments for pytest.

@@ -49,14 +49,15 @@ def has_jax_for_gpus():
 def selections(backend, device):
     """pytest expressions that divide conformance, apart from `ADAMW`, among processes."""
     files = {path.name for path in Path(conformance.__file__).parent.glob("test_*.py")}
-    absent = {"test_cuda_with_torch.py"} if backend != "torch" else set()
-    absent |= {"test_cuda.py", "test_cuda_with_torch.py"} if device.kind != "cuda" else set()
+    absent = {"test_cuda_with_torch.py"} if (backend, device.kind) != ("torch", "cuda") else set()
+    absent |= {"test_cuda.py"} if device.kind not in ("cuda", "xpu") else set()
     steps = [f"test_step[{case}-" for case in CASES if case != "adamw"]
     return [*sorted(files - absent - {"test_rules.py"}), "test_rules.py and not test_step[", *steps]
 
 
 def conformance_part(backend, device, selection):
     command = ["-m", "slimstep", "conformance", f"--backend={backend}", f"--device={device}"]
+    command += ["--quick"] * (backend == "triton")  # Each of its kernels compiles for seconds.
     return Part(f"{backend} conformance: {selection}", [*command, "-k", selection])
 
 
@@ -69,6 +70,8 @@ def headline_timings(gpus):
     for backend, device in gpus:
         if (backend, device.kind) == ("torch", "cuda"):
             yield Part("torch timing", [str(HERE / "gpu_timing.py"), f"--device={device}"])
+        if backend == "triton":
+            yield Part("Triton timing", [str(HERE / "gpu_triton.py"), f"--device={device}"])
 
 
 def checks(gpus):
@@ -88,7 +91,7 @@ def timings(gpus):
             yield Part(
                 "offload timing", [str(HERE / "gpu_offload.py"), "link", f"--device={device}"]
             )
-        else:
+        elif backend != "triton":
             command = ["-m", "slimstep", "bench", f"--backend={backend}", f"--device={device}"]
             yield Part(f"{backend} timing", [*command, "--no-peers"])
     if has_jax_for_gpus():

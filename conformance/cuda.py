@@ -3,7 +3,10 @@
 import contextlib
 import importlib
 
+import pytest
 from array_api_compat import array_namespace
+
+from slimstep.backends import torch as torch_backend
 
 
 class Cuda:
@@ -11,6 +14,9 @@ class Cuda:
 
     def __init__(self, subject):
         self.subject = subject
+
+    def need_graphs(self):
+        """Skip a test of capture, where the kernels cannot be captured."""
 
     def keep_busy(self):
         """Queue work on the current stream that takes a third of a second or more."""
@@ -30,10 +36,16 @@ class Cuda:
 
 
 class TorchCuda(Cuda):
+    """It serves for ROCm and XPU too."""
+
     def __init__(self, subject):
         super().__init__(subject)
-        self._cuda = importlib.import_module("torch").cuda
+        self._cuda = importlib.import_module("torch").get_device_module(subject.device.kind)
         self._cuda.set_device(subject.device.number)
+
+    def need_graphs(self):
+        if self.subject.name == "triton" or torch_backend.platform(self.subject.device) != "cuda":
+            pytest.skip("Triton's kernels cannot be captured in a graph")
 
     def synchronize(self):
         self._cuda.synchronize()
@@ -81,4 +93,4 @@ class CupyCuda(Cuda):
 
 
 #: By the name of the backend.
-LIBRARIES = {"torch": TorchCuda, "cupy": CupyCuda}
+LIBRARIES = {"torch": TorchCuda, "triton": TorchCuda, "cupy": CupyCuda}

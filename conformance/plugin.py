@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from slimstep.backends.torch import GENERATORS
+
 from . import cuda
 from .subject import Subject
 
@@ -26,6 +28,11 @@ class Suite:
     def _gpu(self):
         return cuda.LIBRARIES[self.subject.name](self.subject)
 
+    @pytest.fixture(autouse=True)
+    def _without_a_second_choice(self, monkeypatch):
+        """Triton would hide a CUDA kernel that fails. The backend "triton" is checked by itself."""
+        monkeypatch.setitem(GENERATORS, "cuda", GENERATORS["cuda"][:1])
+
     @pytest.fixture(name="rng")
     def _rng(self):
         return np.random.default_rng(0)
@@ -45,8 +52,9 @@ class Suite:
             return "cell" in item.fixturenames
         if "gpu" not in item.fixturenames:
             return True
-        libraries = ["torch"] if item.get_closest_marker("torch") else cuda.LIBRARIES
-        return self.subject.device.kind == "cuda" and self.subject.name in libraries
+        if item.get_closest_marker("torch"):
+            return (self.subject.name, self.subject.device.kind) == ("torch", "cuda")
+        return self.subject.device.kind in ("cuda", "xpu") and self.subject.name in cuda.LIBRARIES
 
     def pytest_runtest_logreport(self, report):
         if report.when == "call" or not report.passed:

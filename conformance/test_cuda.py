@@ -56,6 +56,7 @@ def test_a_step_runs_on_the_current_stream(gpu):
     [("AdamW", None), ("AdamW", 1.0), ("Adafactor", None), ("Muon", None)],
 )
 def test_replays_equal_eager_steps_to_the_bit(gpu, kind, max_grad_norm, rng):
+    gpu.need_graphs()
     subject, runs = gpu.subject, []
     if (kind, subject.name) == ("Muon", "cupy"):
         pytest.skip("CuPy cannot capture a matrix product")
@@ -81,6 +82,7 @@ def test_replays_equal_eager_steps_to_the_bit(gpu, kind, max_grad_norm, rng):
 
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 def test_capture_needs_the_option(gpu):
+    gpu.need_graphs()
     optimizer, param, grad = gpu.subject.optimizer(), gpu.subject.put([1.0]), gpu.subject.put([1.0])
     optimizer.step(param, grad)
     with pytest.raises(RuntimeError, match="capturable=True"):

@@ -84,6 +84,7 @@ def test_torchs_grad_scaler_skips_and_then_steps(models, torch):
 
 @pytest.mark.hardware
 def test_a_whole_training_step_replays(gpu, models, torch):
+    gpu.need_graphs()
     runs, batch = [], models.batch()
     for capturable in (True, False):
         runs.append(model := models.new())

@@ -166,7 +166,7 @@ def compile_with_triton(kernel: Kernel, device: DeviceId) -> Launcher | None:
 
 
 #: The code generators to try on each platform, in order. Any other takes the portable path.
-GENERATORS = {
+GENERATORS: dict[str, list[Callable[[Kernel, DeviceId], Launcher | None]]] = {
     "cpu": [_compile_for_cpu],
     "cuda": [_compile_for_cuda, compile_with_triton],
     "mps": [_compile_for_metal],

@@ -4,6 +4,9 @@ import dataclasses
 import functools
 import itertools
 import math
+import runpy
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -28,7 +31,7 @@ def test_a_sample_of_conformance():
     assert main(["conformance", "--backend=triton", "--device=cpu", "-k", " or ".join(cells)]) == 0
 
 
-@pytest.mark.parametrize("name", ["adamw-int2-float16", "adafactor-fp32-float32"])
+@pytest.mark.parametrize("name", ["adamw-int4-float16", "adafactor-fp32-float32"])
 def test_a_gpus_tiles(name, monkeypatch):
     """Their loops take several turns, where the interpreter's own take one."""
     monkeypatch.setattr(launcher, "INTERPRETER_TILES", target.GPU_TILES)
@@ -132,3 +135,13 @@ def test_a_kernel_that_is_wrong_or_does_not_run_is_refused(wrong, reason, monkey
     monkeypatch.setitem(expressions._ON_FLOATS, "mul", wrong)
     with pytest.raises(Unavailable, match=reason):
         triton_launcher(scale_kernel("float32"), CPU, True)
+
+
+def test_the_timing_of_gpu_check_runs(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(folder := Path(__file__).parents[2] / "benchmarks")
+    import gpu_timing
+
+    monkeypatch.setattr(gpu_timing, "WORKS", [gpu_timing.WORKS[0]._replace(shapes=[(4096,)])])
+    monkeypatch.setattr(sys, "argv", ["gpu_triton.py", "--device=cpu", "--rounds=1"])
+    runpy.run_path(folder / "gpu_triton.py", run_name="__main__")
+    assert "| 0.8: " in capsys.readouterr().out

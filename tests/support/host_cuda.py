@@ -65,6 +65,9 @@ class HostCuda:
     def __init__(self, subject):
         self.subject = subject
 
+    def need_graphs(self):
+        """It has them."""
+
     @contextlib.contextmanager
     def no_waiting(self):
         with recorded() as seen:

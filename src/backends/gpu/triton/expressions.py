@@ -86,7 +86,9 @@ def expression(node: Node, is_exact: bool = False) -> str:
     if node.op in _COMPARISONS and node.level == Level.UNIFORM:
         # The interpreter broadcasts a scalar comparison in the dtype of its operands.
         return f"({_SHARED[node.op].format(*map(variable, node.args))}).to(tl.int32) != 0"
-    patterns = _CORRECTLY_ROUNDED if is_exact else _ON_FLOATS if node.is_float else _ON_INTEGERS
+    patterns = _ON_FLOATS if node.is_float else _ON_INTEGERS
+    if is_exact and node.dtype == "float32":
+        patterns = patterns | _CORRECTLY_ROUNDED
     return patterns[node.op].format(*map(variable, node.args), dtype=dtype)
 
 

@@ -134,7 +134,12 @@ class _BoundTable:
         return self._totals
 
     def _place_scalars(
-        self, cells: Any, operands: Operands, scalars: GroupScalars, live: Any, kept: list[Any]
+        self,
+        cells: Any,
+        operands: Operands,
+        scalars: GroupScalars,
+        live: Any,
+        kept: list[torch.Tensor],
     ) -> Any:
         """Return the rows of numbers for `prepare`, and note in `cells` where the other scalars are.
 

@@ -10,11 +10,10 @@ _END, _ADD_END, _OFFSET, _PARTS, _ENTRIES = (tl.constexpr(int(it)) for it in Wor
 _WIDTH = tl.constexpr(len(Work))
 
 if triton.knobs.runtime.interpret:  # The interpreter has no libdevice.
-    import numpy as np
 
     def nearest(x: tl.tensor) -> tl.tensor:
         """Round to the nearest integer, and ties to even."""
-        shift = tl.full((), 2.0 ** np.finfo(f"float{x.dtype.primitive_bitwidth}").nmant, x.dtype)
+        shift = tl.full((), 2.0**x.dtype.fp_mantissa_width, x.dtype)
         shift = tl.where(x < 0, -shift, shift)
         return tl.where(tl.abs(x) < tl.abs(shift), x + shift - shift, x)
 

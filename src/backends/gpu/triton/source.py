@@ -6,34 +6,24 @@ go over the elements. Each of their programs is one warp, so reductions need no 
 
 import string
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ... import Kernel
 from ..codegen import Level, Node, Program, ScalarProgram, TracedKernel, needed_for, trace_kernel
-from .expressions import (
-    ON_SCALARS,
-    bits,
-    expression,
-    narrowed,
-    packed,
-    stored_type,
-    unpacked,
-    variable,
-    widened,
-)
+from .expressions import ON_SCALARS, bits, expression, stored_type, variable
 from .layout import CHUNK, TERMS, Cell, Work
+from .statements import VECTOR, Printer
 
 _HEADER = """\
-# The Triton source of a slimstep kernel.
-# It is for $name.
 import triton
 import triton.language as tl
 
 from $library import expm1, hypot, locate, log1p, nearest, power, tanh
 
+# The kernel is $name.
 $constants
 """
 
@@ -126,15 +116,8 @@ def sum_$number(table, work, scalars, partials, tensors, ITEMS: tl.constexpr, ST
     tl.store(partials + item, tl.sum(sums, $axis, keep_dims=True), mask=exists)
 """
 
-#: For each kind of factored buffer: its `Buffer.axes`, and the entry that an element belongs to.
-_FACTORED = {
-    "row": ("columns", "1", "{0} // columns"),
-    "column": ("rows", "columns", "{0} // (rows * columns) * columns + {0} % columns"),
-    "matrix": ("rows * columns", "1", "{0} // (rows * columns)"),
-}
-#: The neighbouring elements that a thread takes at once in the fast loop. It is the same for every
-#: buffer, or Triton would move values between threads.
-_VECTOR = 4
+#: For each kind of factored buffer, the terms and the width of its `Buffer.axes`.
+_AXES = {"row": ("columns", "1"), "column": ("rows", "columns"), "matrix": ("rows * columns", "1")}
 
 
 class TritonSource(NamedTuple):
@@ -157,6 +140,7 @@ def _fill(template: str, **values: object) -> str:
 
 
 def _prepare(kernel: Kernel, program: ScalarProgram) -> str:
+    """The function that writes each tensor's row of scalars: `live`, and the program's outputs."""
     names = ["live", *(f"s{number}" for number in range(program.length))]
     lines = [f"{name} = tl.load(numbers + {column})" for column, name in enumerate(names)]
     addresses = Cell.BUFFERS + len(kernel.buffers)
@@ -166,81 +150,13 @@ def _prepare(kernel: Kernel, program: ScalarProgram) -> str:
             f"{name} = tl.load(address.to(tl.pointer_type(WIDEST)), address != 0, {name})",
         ]
         lines += [f"{name} = tl.where(is_counted, step, {name})"] * (meaning == "step")
-    for name, (op, args) in zip(
-        names[::-1][: len(program.instructions)][::-1], program.instructions
-    ):
+    computed = names[len(names) - len(program.instructions) :]
+    for name, (op, args) in zip(computed, program.instructions):
         value = ON_SCALARS[op].format(*(f"s{number}" for number in args))
         lines.append(f"{name} = tl.where({name} == {name}, {name}, {value})")
     outputs = enumerate(program.outputs, 1)
     stores = [f"tl.store(scalars + {column}, s{it}, mask=exists)" for column, it in outputs]
     return _fill(_PREPARE, number_count=len(names), values=lines, stores=stores)
-
-
-class _Printer:
-    """Prints the statements of one program, for whole aligned tiles or else with masks."""
-
-    def __init__(self, kernel: Kernel, program: Program, is_fast: bool = False) -> None:
-        self._kernel, self._program, self._is_fast = kernel, program, is_fast
-        self._numbers = {name: number for number, name in enumerate(kernel.buffers)}
-        self._exact = program.scalar_state_operations()
-
-    def definitions(self, nodes: Iterable[Node]) -> list[str]:
-        return [f"{variable(it)} = {self._value(it)}" for it in nodes if it.level > Level.UNIFORM]
-
-    def _value(self, node: Node) -> str:
-        if node.op != "load":
-            return expression(node, node in self._exact)
-        buffer = self._kernel.buffers[node.detail]
-        address, mask = self._address(node.detail)
-        entries = f"tl.load({address}{mask}{', 0' * bool(mask)})"
-        if not buffer.packed:
-            return widened(buffer, entries)
-        if not self._is_fast:
-            return unpacked(buffer, entries, f"(place % {buffer.per_byte})")
-        codes = unpacked(buffer, f"{entries}[:, :, None]", f"tl.arange(0, {_VECTOR})")
-        return f"tl.reshape({codes}, (ROWS, BLOCK))"
-
-    def _address(self, name: str) -> tuple[str, str]:
-        """The pointers to the tile's entries of a buffer, and any argument that masks them."""
-        buffer, pointer = self._kernel.buffers[name], f"b{self._numbers[name]}"
-        mask = "" if self._is_fast else ", has_block" if buffer.per == "block" else ", valid"
-        if buffer.factored:
-            return f"{pointer} + ({_FACTORED[buffer.per][2].format('(start + index)')})", mask
-        if buffer.per == "block":
-            return f"{pointer} + block", mask
-        if not self._is_fast:
-            return f"{pointer} + index{f' // {buffer.per_byte}' * buffer.packed}", mask
-        if not buffer.packed:
-            return f"a{self._numbers[name]} + index", mask
-        words = f"block * (BLOCK // {_VECTOR}) + tl.arange(0, BLOCK // {_VECTOR})[None, :]"
-        return f"a{self._numbers[name]} + ({words})", mask
-
-    def _store(self, name: str) -> str:
-        buffer, value = self._kernel.buffers[name], variable(self._program.stores[name])
-        address, mask = self._address(name)
-        if not buffer.packed:
-            return f"tl.store({address}, {narrowed(buffer, value)}{mask})"
-        if self._is_fast:
-            return f"tl.store({address}, {packed(buffer, value, _VECTOR)})"
-        count = buffer.per_byte
-        starts = f"(block * BLOCK + tl.arange(0, BLOCK // {count})[None, :] * {count})"
-        address = f"b{self._numbers[name]} + {starts} // {count}"
-        return f"tl.store({address}, {packed(buffer, value, count)}, {starts} < size)"
-
-    def effects(self) -> list[str]:
-        """The stores, and the additions to the totals."""
-        names = [name for name in self._kernel.written if name not in self._kernel.summed]
-        # Every thread must have read a block's entry, or a byte of codes, before one writes it.
-        buffers = [self._kernel.buffers[name] for name in names]
-        lines = ["tl.debug_barrier()"] * any(it.per == "block" or it.packed for it in buffers)
-        lines += map(self._store, names)
-        for number, node in enumerate(self._program.totals):
-            if node.op != "constant" or node.detail:
-                term = (
-                    variable(node) if self._is_fast else f"tl.where(has_block, {variable(node)}, 0)"
-                )
-                lines.append(f"total{number} += {term}")
-        return lines
 
 
 def _setup(kernel: Kernel, nodes: Sequence[Node], start: str) -> list[str]:
@@ -252,18 +168,14 @@ def _setup(kernel: Kernel, nodes: Sequence[Node], start: str) -> list[str]:
             "columns = tl.load(cells + MATRIX_COLUMNS)",
         ]
     for number, (name, buffer) in enumerate(kernel.buffers.items()):
-        offset = 0 if buffer.factored else buffer.length(kernel.block, kernel.block)
-        offset = f"start // BLOCK * {offset * np.dtype(buffer.held_as).itemsize}"
+        entries = 0 if buffer.factored else buffer.length(kernel.block, kernel.block)
+        offset = f"start // BLOCK * {entries * np.dtype(buffer.held_as).itemsize}"
         lines += [
             f"address{number} = tl.load(cells + {Cell.BUFFERS + number}) + {offset}  # {name!a}",
             f"b{number} = address{number}.to(tl.pointer_type({stored_type(buffer)}))",
         ]
     uniform = (it for it in nodes if it.level == Level.UNIFORM)
-    exact = {"div", "sqrt"}
-    return lines + [
-        f"{variable(it)} = {expression(it, it.op in exact and it.dtype == 'float32')}"
-        for it in uniform
-    ]
+    return lines + [f"{variable(it)} = {expression(it, is_exact=True)}" for it in uniform]
 
 
 def _blocks(kernel: Kernel, traced: TracedKernel) -> str:
@@ -271,17 +183,14 @@ def _blocks(kernel: Kernel, traced: TracedKernel) -> str:
         stores = [it for name, it in program.stores.items() if name not in kernel.summed]
         return needed_for([*stores, *program.totals])
 
-    general, fast = _Printer(kernel, traced.general), _Printer(kernel, traced.finite, is_fast=True)
+    general, fast = Printer(kernel, traced.general), Printer(kernel, traced.finite, is_fast=True)
     checked = needed_for(traced.finite.assumed)
-    setup = _setup(
-        kernel,
-        needed_for([*needed(traced.general), *needed(traced.finite), *checked]),
-        "number * CHUNK",
-    )
+    all_nodes = needed_for([*needed(traced.general), *needed(traced.finite), *checked])
+    setup = _setup(kernel, all_nodes, start="number * CHUNK")
     remainders = []
     for number, buffer in enumerate(kernel.buffers.values()):
         if buffer.per == "element":
-            alignment = min(16, _VECTOR * bits(buffer) // 8)
+            alignment = min(16, VECTOR * bits(buffer) // 8)
             entry = f"tl.uint{8 * alignment}" if buffer.packed else stored_type(buffer)
             pointer = f"address{number}.to(tl.pointer_type({entry}))"
             setup.append(f"a{number} = tl.multiple_of({pointer}, {alignment})")
@@ -311,11 +220,11 @@ def _sum(kernel: Kernel, program: Program, name: str) -> str:
     return _fill(
         _SUM,
         number=list(kernel.buffers).index(name),
-        setup=_setup(kernel, nodes, "0"),
-        terms=_FACTORED[per][0],
-        width=_FACTORED[per][1],
+        setup=_setup(kernel, nodes, start="0"),
+        terms=_AXES[per][0],
+        width=_AXES[per][1],
         axis=0 if per == "column" else 1,  # Neighbours in memory lie along the tile's last axis.
-        body=_Printer(kernel, program).definitions(nodes),
+        body=Printer(kernel, program).definitions(nodes),
         value=variable(program.stores[name]),
     )
 
