@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from transformers import Trainer
+import torch
+from transformers import Trainer, TrainingArguments
 from transformers.utils.versions import require_version
 
 from .. import optim
@@ -14,9 +15,10 @@ from ..core.rules.rule import needs_whole_tensors
 from ..optim.distributed.sharding import any_dtensor
 
 
-def require_transformers() -> None:
-    """Raise ImportError for a version of transformers that is too old."""
+def require_versions() -> None:
+    """Raise ImportError for a version of transformers or Accelerate that is too old."""
     require_version("transformers>=5.3", "An older Trainer takes no optimizer factory.")
+    require_version("accelerate>=1.11", "slimstep is not tested with an older one.")
 
 
 def flattening_wrapper(trainer: Trainer) -> str | None:
@@ -28,7 +30,7 @@ def flattening_wrapper(trainer: Trainer) -> str | None:
 
 def optimizer_class(name: object) -> type[optim.Optimizer]:
     """The class of `slimstep.optim` that has this name. A class stands for itself."""
-    names = sorted({*optim.__all__} - {"Optimizer"})
+    names = sorted(it for it in optim.__all__ if hasattr(getattr(optim, it), "rule"))
     cls = getattr(optim, str(name)) if name in names else name
     if not (isinstance(cls, type) and issubclass(cls, optim.Optimizer) and hasattr(cls, "rule")):
         raise ValueError(
@@ -97,4 +99,23 @@ def check_store(trainer: Trainer, format: GradientFormat, options: Mapping[str, 
         raise ValueError(
             "gradients= cannot be combined with DDP, which keeps its own copy of all gradients; "
             "use FSDP2"
+        )
+
+
+def check_streaming(args: TrainingArguments, device: torch.device) -> None:
+    """Raise unless a trainer with these arguments can train a model that streams to this device."""
+    if args.world_size > 1 or args.fsdp or args.deepspeed:
+        raise ValueError(
+            "a streamed model trains in one process, without DDP, FSDP or DeepSpeed; for several "
+            "GPUs, use FSDP2's CPUOffloadPolicy in place of streaming"
+        )
+    if args.n_gpu > 1:
+        raise ValueError(
+            f"Trainer would copy a streamed model to {args.n_gpu} GPUs with DataParallel; choose "
+            "one GPU with CUDA_VISIBLE_DEVICES"
+        )
+    if (device.type, device.index or 0) != (args.device.type, args.device.index or 0):
+        cure = "set use_cpu=True" if device.type == "cpu" else "stream to args.device"
+        raise ValueError(
+            f"the model streams to {device}, but Trainer puts its inputs on {args.device}; {cure}"
         )

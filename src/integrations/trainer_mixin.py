@@ -8,7 +8,8 @@ import torch
 from transformers import Trainer, TrainerCallback
 
 from ..optim import Optimizer
-from ..optim.hooks.graph_breaks import graph_breaks_between_blocks
+from ..optim.streaming import streaming_of
+from .graph_breaks import graph_breaks_between_blocks
 from .trainer_optimizer import OptimizerFactory
 
 #: Among a checkpoint's states of callbacks, this key says that its optimizer is slimstep's.
@@ -88,7 +89,7 @@ class _Run(TrainerCallback):  # type: ignore[misc]
         self._trainer, self._factory = trainer, factory
         # `auto_find_batch_size` begins training again within one `train()`.
         self._hooks = cleanup.enter_context(contextlib.ExitStack())
-        self._in_micro_batch = False
+        self._has_store = self._in_micro_batch = False
         # It goes first, so that other callbacks see the averaged weights when training ends.
         trainer.callback_handler.callbacks.insert(0, self)
         cleanup.callback(trainer.remove_callback, self)
@@ -114,14 +115,14 @@ class _Run(TrainerCallback):  # type: ignore[misc]
         state.stateful_callbacks[_MARK] = {}
         if hasattr(optimizer, "eval"):
             self._keep_checkpoints_averaged(model, optimizer)
-        if factory.gradients is not None:
+        self._has_store = (gradients := factory.gradients) is not None
+        if gradients is not None:
             offload = factory.options.get("offload")
-            hooks.enter_context(
-                optimizer.accumulate_in_backward(factory.gradients, offload=offload)
-            )
+            hooks.enter_context(optimizer.accumulate_in_backward(gradients, offload=offload))
             # Removing the store would otherwise decode an unfinished step's gradients, all at once.
             hooks.callback(optimizer.zero_grad)
-            hooks.enter_context(graph_breaks_between_blocks(model))
+            if not streaming_of(model):  # Streaming breaks the graph itself.
+                hooks.enter_context(graph_breaks_between_blocks(model))
 
     def _keep_checkpoints_averaged(self, model: torch.nn.Module, optimizer: Optimizer) -> None:
         """Whoever saves or loads the model's weights, they are the schedule-free average."""
@@ -145,7 +146,7 @@ class _Run(TrainerCallback):  # type: ignore[misc]
     def micro_batch(self, model: Any) -> Iterator[None]:
         """The scope of one forward and backward pass."""
         _set_train_mode(self._trainer, True)
-        if self._factory.gradients is not None and hasattr(model, "set_requires_gradient_sync"):
+        if self._has_store and hasattr(model, "set_requires_gradient_sync"):
             # Until a step's last micro-batch, Trainer would have FSDP2 keep whole gradients.
             model.set_requires_gradient_sync(True)
         self._in_micro_batch = True

@@ -11,8 +11,12 @@ from transformers import Trainer
 from ..core.gradients.store import GradientFormat
 from ..optim import MuonAdamW, Optimizer
 from ..optim.parameters import Group
-from .trainer_checks import check_flat_slices, check_store, flattening_wrapper
+from ..optim.streaming import streaming_of
+from .trainer_checks import check_flat_slices, check_store, check_streaming, flattening_wrapper
 from .training_arguments import optimizer_arguments
+
+#: The format of a streamed model's gradient store, unless another is given.
+STREAMED_FORMAT: GradientFormat = "int8"
 
 
 class OptimizerFactory:
@@ -25,11 +29,19 @@ class OptimizerFactory:
         gradients: GradientFormat | None,
         options: Mapping[str, Any],
     ) -> None:
-        self._trainer, self.cls, self.gradients, self.options = trainer, cls, gradients, options
+        self._trainer, self.cls, self.options = trainer, cls, options
+        self._gradients = gradients
         self._built: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
+    @property
+    def gradients(self) -> GradientFormat | None:
+        """The format of the gradient store. A streamed model always has one."""
+        if self._gradients is None and streaming_of(self._trainer.model):
+            return STREAMED_FORMAT
+        return self._gradients
+
     def __str__(self) -> str:
-        given = {"gradients": self.gradients} if self.gradients else {}
+        given = {"gradients": gradients} if (gradients := self.gradients) else {}
         options = ", ".join(f"{key}={value!r}" for key, value in {**given, **self.options}.items())
         return f"{self.cls.__name__}({options})"
 
@@ -39,7 +51,9 @@ class OptimizerFactory:
 
     def build(self, model: torch.nn.Module) -> Optimizer:
         """Make an optimizer for the present training arguments, or raise. It allocates nothing."""
-        trainer = self._trainer
+        trainer, gradients = self._trainer, self.gradients
+        if streaming := streaming_of(model):
+            check_streaming(trainer.args, streaming.device)
         arguments = optimizer_arguments(self.cls, trainer.args, self.options)
         if arguments.pop("max_grad_norm") is not None and not flattening_wrapper(trainer):
             # Trainer clips, and so one non-finite gradient spoils all the others. A step with a
@@ -50,10 +64,10 @@ class OptimizerFactory:
         optimizer = self.cls(params, **arguments)
         decayed = set(trainer.get_decay_parameter_names(model))
         optimizer.param_groups[:] = _split_by_decay(optimizer.param_groups, decayed)
-        check_flat_slices(trainer, optimizer, {**self.options, "gradients": self.gradients})
+        check_flat_slices(trainer, optimizer, {**self.options, "gradients": gradients})
         optimizer.estimate_memory()  # It raises for a parameter that the rule cannot step.
-        if self.gradients is not None:
-            check_store(trainer, self.gradients, self.options)
+        if gradients is not None:
+            check_store(trainer, gradients, self.options)
         self._built.add(optimizer)
         return optimizer
 

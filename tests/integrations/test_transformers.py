@@ -471,7 +471,7 @@ def built(trainer, name, **options):
     return trainer.create_optimizer()
 
 
-@pytest.mark.parametrize("name", sorted({*slim.__all__} - {"Optimizer"}))
+@pytest.mark.parametrize("name", sorted({*slim.__all__} - {"Optimizer", "Streaming", "stream"}))
 def test_every_class_gets_the_learning_rate_and_decay(make, name):
     model = llama()
     if name in ("Muon", "Muon8bit"):
@@ -563,10 +563,11 @@ def test_axolotls_trainer_builds_the_optimizer_and_its_groups_are_refused(make):
     assert_refused(trainer, "embedding_lr=1e-06")
 
 
-def test_an_old_transformers_is_refused(make, monkeypatch):
-    trainer = make()
-    monkeypatch.setattr("importlib.metadata.version", lambda _: "4.57.1")
-    assert_refused(trainer, "transformers>=5.3", error=ImportError)
+@pytest.mark.parametrize("old", [{"transformers": "4.57.1"}, {"accelerate": "1.10.1"}], ids=str)
+def test_an_old_library_is_refused(make, monkeypatch, old):
+    trainer, versions = make(), {"transformers": "5.3.0", "accelerate": "1.11.0"} | old
+    monkeypatch.setattr("importlib.metadata.version", versions.get)
+    assert_refused(trainer, f"{next(iter(old))}>=", error=ImportError)
 
 
 def test_another_optimizer_is_refused(make):

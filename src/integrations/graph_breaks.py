@@ -8,31 +8,20 @@ from collections.abc import Iterator
 
 import torch
 
+from ..optim.streaming.blocks import find_layers
+
 
 @contextlib.contextmanager
 def graph_breaks_between_blocks(model: torch.nn.Module) -> Iterator[None]:
-    """Give each block a graph of its own. Blocks are the members of the outermost module lists."""
+    """Give each of the model's repeated layers a graph of its own, if one graph would span them."""
+    blocks, breaker = set(find_layers(model)), _GraphBreaker()
     with contextlib.ExitStack() as hooks:
-        for parent, blocks in _find_blocks(model):
-            breaker = _GraphBreaker()
-            hooks.enter_context(parent.register_forward_pre_hook(breaker.before_parent))
-            for block in blocks:
-                hooks.enter_context(block.register_forward_pre_hook(breaker.before_block))
+        for module in model.modules():
+            if module in blocks:
+                hooks.enter_context(module.register_forward_pre_hook(breaker.before_block))
+            elif not blocks.isdisjoint(module.modules()):
+                hooks.enter_context(module.register_forward_pre_hook(breaker.before_parent))
         yield
-
-
-def _find_blocks(
-    module: torch.nn.Module,
-) -> Iterator[tuple[torch.nn.Module, list[torch.nn.Module]]]:
-    """Each outermost list of modules, after the module that runs it."""
-    if isinstance(module, torch.nn.Sequential):
-        yield module, list(module)
-        return
-    for child in module.children():
-        if isinstance(child, torch.nn.ModuleList):
-            yield module, list(child.children())
-        else:
-            yield from _find_blocks(child)
 
 
 class _GraphBreaker:
