@@ -11,13 +11,14 @@ from ..optim import Optimizer
 from ..optim.streaming import streaming_of
 from .graph_breaks import graph_breaks_between_blocks
 from .trainer_optimizer import OptimizerFactory
+from .trainer_resume import load_optimizer_and_scheduler
 
 #: Among a checkpoint's states of callbacks, this key says that its optimizer is slimstep's.
 _MARK = "slimstep"
 
 
 class TrainerMixin:
-    """`configure` puts this before the trainer's own class. It overrides only public methods."""
+    """`configure` puts this before the trainer's own class."""
 
     optimizer_cls_and_kwargs: Any
     optimizer: Any
@@ -48,6 +49,13 @@ class TrainerMixin:
             )
         with run.micro_batch(model) if run else contextlib.nullcontext():
             return super().training_step(model, *args, **kwargs)  # type: ignore[misc]
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """The one private method here: no public one chooses where a resume loads the state."""
+        if not (
+            self._slimstep_run and checkpoint and load_optimizer_and_scheduler(self, checkpoint)
+        ):
+            super()._load_optimizer_and_scheduler(checkpoint)  # type: ignore[misc]
 
     def save_model(self, *args: Any, **kwargs: Any) -> Any:
         """Every checkpoint begins here, on every rank."""
