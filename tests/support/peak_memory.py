@@ -1,0 +1,82 @@
+"""Trains a transformers model on the second device, and measures the most memory that it holds."""
+
+import contextlib
+import gc
+
+import second_device
+import torch
+from second_device import DEVICE
+
+import slimstep.optim
+
+
+@contextlib.contextmanager
+def gpu_kernels():
+    """Give the device kernels that a GPU has, where torch would use several operators or raise.
+
+    Attention is the CPU's flash attention. That has no dropout, which on a GPU takes no memory.
+    """
+
+    def attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
+        if attn_mask is not None and attn_mask.dtype == torch.bool:
+            attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill_(
+                ~attn_mask, -torch.inf
+            )
+        if attn_mask is not None:  # The kernel gives no gradient to a mask, such as T5's bias.
+            attn_mask = attn_mask.detach()
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+            query, key, value, 0.0, is_causal, attn_mask=attn_mask, scale=options.get("scale")
+        )[0]
+
+    def histogram(integers, bins, min, max):
+        return (integers[:, None] == torch.arange(bins, device=integers.device)).sum(0)
+
+    def silu_backward(grad, x):
+        return torch.ops.aten.silu_backward.grad_input(grad, x, grad_input=torch.empty_like(x))
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("scaled_dot_product_attention", attention, "AutogradPrivateUse1")
+        library.impl("histc", histogram, "AutogradPrivateUse1")
+        library.impl("silu_backward", silu_backward, "PrivateUse1")
+        yield
+
+
+def prepare(model, optimizer, stream=False, **options):
+    """The optimizer for one of the ways in `slimstep estimate --json`, with the model in place."""
+    if stream:
+        slimstep.optim.stream(model, DEVICE, offload="disk" if stream == "disk" else None)
+    else:
+        model.to(DEVICE)
+    if optimizer == "torch.optim.AdamW":
+        return torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+    return getattr(slimstep.optim, optimizer)(model.parameters(), 1e-5, **options)
+
+
+def live_bytes():
+    gc.collect()
+    return second_device.counts().live
+
+
+def train(model, optimizer, steps):
+    """Each step is a list of micro-batches of tokens. Returns bytes of the device, by name.
+
+    "passes" is the peak of the forward and backward passes, "step" that of clipping and the
+    optimizer's step, and "kept" what is there between a step's last two micro-batches.
+    """
+    counts, sizes = second_device.counts(), {"passes": 0, "step": 0}
+    model.train()
+    with gpu_kernels():
+        for micro_batches in steps:
+            second_device.reset_counts()
+            for tokens in micro_batches:
+                sizes["kept"], tokens = counts.live, tokens.to(DEVICE)
+                loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+                (loss / len(micro_batches)).backward()
+            sizes["passes"] = max(sizes["passes"], counts.peak)
+            second_device.reset_counts()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            sizes["step"] = max(sizes["step"], counts.peak)
+    assert loss.isfinite()
+    return sizes
