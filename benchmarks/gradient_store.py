@@ -1,7 +1,6 @@
-"""What summing micro-batches in a low-precision store costs the small transformer in accuracy."""
+"""What the gradient store costs: in an update's error, in held-out loss, and in the time to clip."""
 
 import argparse
-import copy
 import statistics
 
 import torch
@@ -9,9 +8,22 @@ from language_model import Transformer, batches, tokens
 
 import slimstep
 import slimstep.optim
+from slimstep.cli import workloads
 from slimstep.cli.table import table
+from slimstep.cli.timing import interleaved
 
 FORMATS = ("bf16", "int8")
+#: For each study of the loss: the optimizer with the int8 store, and the one without.
+PAIRS = {
+    "adamw": (
+        lambda model: slimstep.optim.AdamW8bit(model.parameters(), 3e-3, gradients="int8"),
+        lambda model: torch.optim.AdamW(model.parameters(), 3e-3),
+    ),
+    "muon": (
+        lambda model: slimstep.optim.MuonAdamW(model, 4e-3, gradients="int8"),
+        lambda model: slimstep.optim.MuonAdamW(model, 4e-3),
+    ),
+}
 
 
 def update_errors(micro_batches, steps, rows):
@@ -42,38 +54,75 @@ def update_errors(micro_batches, steps, rows):
     return [f"{statistics.fmean(errors[format]):.3f}" for format in FORMATS]
 
 
-def held_out_gap(seed, steps, rows, held_out):
-    """AdamW8bit with the int8 store, over torch's AdamW: four micro-batches, with clipping."""
+def held_out_loss(make_optimizer, seed, steps, rows, held_out):
+    """The loss after training with four micro-batches to a step, and clipping."""
     torch.manual_seed(seed)
-    models, losses = [model := Transformer(), copy.deepcopy(model)], []
-    ours = slimstep.optim.AdamW8bit(models[0].parameters(), 3e-3, max_grad_norm=1.0)
-    ours.accumulate_in_backward("int8")
-    for model, optimizer in zip(models, (ours, torch.optim.AdamW(models[1].parameters(), 3e-3))):
-        schedule = torch.optim.lr_scheduler.LambdaLR(
-            optimizer, lambda step: min((step + 1) / 100, 1 - 0.9 * step / steps)
-        )
-        for batch in batches(rows, steps, 4, seed):
-            for part in batch.split(1):
-                (model(part) / 4).backward()
-            if optimizer is not ours:
-                torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step(), optimizer.zero_grad(), schedule.step()
-        losses.append(sum(model(it).item() * len(it) for it in held_out.split(20)) / len(held_out))
-    return losses[0] - losses[1], losses[1]
+    optimizer = make_optimizer(model := Transformer())
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min((step + 1) / 100, 1 - 0.9 * step / steps)
+    )
+    for batch in batches(rows, steps, 4, seed):
+        for part in batch.split(1):
+            (model(part) / 4).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step(), optimizer.zero_grad(), schedule.step()
+    return sum(model(it).item() * len(it) for it in held_out.split(20)) / len(held_out)
+
+
+def print_loss_gap(study, steps, seeds):
+    data = tokens()
+    stored, exact = (
+        [held_out_loss(make, seed, steps, *data) for seed in range(seeds)] for make in PAIRS[study]
+    )
+    gaps = [ours - theirs for ours, theirs in zip(stored, exact)]
+    print(
+        f"held-out loss over that with ordinary gradients: {statistics.fmean(gaps):+.4f} ± "
+        f"{statistics.stdev(gaps) / seeds**0.5:.4f}; that one is "
+        f"{statistics.fmean(exact):.3f}, with a standard deviation of {statistics.stdev(exact):.4f}"
+    )
+
+
+def clipped_step(shapes, in_step):
+    """A step from a filled int8 store, clipped by `max_grad_norm` or by `clip_grad_norm_`."""
+    params = [torch.zeros(it, dtype=torch.bfloat16, requires_grad=True) for it in shapes]
+    limit = 1e-3  # Low enough to clip.
+    optimizer = slimstep.optim.AdamW8bit(
+        params, gradients="int8", max_grad_norm=limit if in_step else None
+    )
+    for param, (weight, grad) in zip(params, workloads.arrays(shapes)):
+        param.data.copy_(torch.from_numpy(weight))
+        param.backward(torch.from_numpy(grad).bfloat16())
+
+    def step():
+        if not in_step:
+            torch.nn.utils.clip_grad_norm_(params, limit)
+        optimizer.step()
+
+    step()
+    return step
+
+
+def print_clipping_times(model):
+    shapes = workloads.MODELS[model]()
+    ways = {"max_grad_norm": True, "clip_grad_norm_": False}
+    times = interleaved({name: clipped_step(shapes, it) for name, it in ways.items()}, 40)
+    base = times["max_grad_norm"]
+    rows = [(name, f"{1e3 * it:.1f}", f"{it / base:.3f}") for name, it in times.items()]
+    print(table(("clipped by", "ms", "ratio"), rows))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("study", choices=("error", *PAIRS, "clipping"))
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--seeds", type=int, default=8)
-    options, (rows, held_out) = parser.parse_args(), tokens()
-    errors = [(count, *update_errors(count, options.steps // 4, rows)) for count in (1, 8, 32)]
-    print(table(("micro-batches", *(f"update error, {it}" for it in FORMATS)), errors), flush=True)
-    gaps, losses = zip(
-        *(held_out_gap(n, options.steps, rows, held_out) for n in range(options.seeds))
-    )
-    print(
-        f"held-out loss over float32's: {statistics.fmean(gaps):+.4f} ± "
-        f"{statistics.stdev(gaps) / len(gaps) ** 0.5:.4f}; float32's own is "
-        f"{statistics.fmean(losses):.3f}, with a standard deviation of {statistics.stdev(losses):.4f}"
-    )
+    parser.add_argument("--model", default="gpt2", choices=workloads.MODELS, help="for clipping")
+    options = parser.parse_args()
+    if options.study == "error":
+        rows, _ = tokens()
+        errors = [(count, *update_errors(count, options.steps // 4, rows)) for count in (1, 8, 32)]
+        print(table(("micro-batches", *(f"update error, {it}" for it in FORMATS)), errors))
+    elif options.study == "clipping":
+        print_clipping_times(options.model)
+    else:
+        print_loss_gap(options.study, options.steps, options.seeds)
