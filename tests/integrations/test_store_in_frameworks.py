@@ -5,8 +5,17 @@ import gc
 import sys
 import weakref
 
+import diffusers
+import hydra.utils
+import lightning
 import pytest
 import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState, GradientState
+from diffusers.optimization import get_cosine_schedule_with_warmup
+from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.tuner import Tuner
 
 import slimstep.optim as so
 from slimstep.optim.hooks.placeholder import Placeholder
@@ -29,8 +38,6 @@ def assert_trains_as_torchs(run, error=1e-3):
 
 
 def lightning_module(make_optimizer):
-    import lightning
-
     class Module(lightning.LightningModule):
         def __init__(self):
             super().__init__()
@@ -56,8 +63,6 @@ def lightning_module(make_optimizer):
 
 
 def lightning_trainer(**arguments):
-    import lightning
-
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
     usual = {"max_epochs": 1, "accumulate_grad_batches": 3, "gradient_clip_val": 0.5}
     return lightning.Trainer(enable_model_summary=False, **quiet, **usual | arguments)
@@ -85,10 +90,8 @@ def test_lightning(arguments):
 
 
 def test_lightning_with_a_loss_scale_that_overflows_at_first():
-    from lightning.pytorch.plugins import MixedPrecision
-
     def run(make_optimizer):
-        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**15, backoff_factor=2.0**-8)
+        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**24, backoff_factor=2.0**-17)
         plugin = MixedPrecision("16-mixed", "cpu", scaler)
         moved = fit(make_optimizer, accelerator="cpu", plugins=plugin)
         assert scaler.get_scale() == 2.0**7
@@ -111,12 +114,10 @@ def test_lightning_fits_twice_on_the_second_device():
 
 
 def test_lightning_finds_a_learning_rate_and_then_trains(tmp_path):
-    from lightning.pytorch.tuner import Tuner
-
     def run(make_optimizer):
         module = lightning_module(make_optimizer)
-        trainer = lightning_trainer(accelerator="cpu", default_root_dir=tmp_path)
-        Tuner(trainer).lr_find(module, min_lr=1e-4, max_lr=0.1, num_training=14)
+        trainer = lightning_trainer(accelerator="cpu", default_root_dir=tmp_path, max_epochs=4)
+        Tuner(trainer).lr_find(module, max_lr=0.1, num_training=14, early_stop_threshold=None)
         assert module.lr != 1e-2
         trainer.fit(module)
         return weights(module) - module.start
@@ -133,8 +134,6 @@ def test_lightning_frees_a_fitted_module():
 
 
 def test_lightning_cli_has_the_option(tmp_path, monkeypatch):
-    from lightning.pytorch.cli import LightningCLI
-
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["train.py"])
     arguments = [
@@ -149,8 +148,6 @@ def test_lightning_cli_has_the_option(tmp_path, monkeypatch):
 
 
 def test_hydra_has_the_option():
-    import hydra.utils
-
     config = {"_target_": "slimstep.optim.SGD", "lr": 1.0, "gradients": "int8", "offload": "cpu"}
     param = torch.nn.Parameter(torch.zeros(5000))
     optimizer = hydra.utils.instantiate(config, params=iter([param]))
@@ -161,10 +158,6 @@ def test_hydra_has_the_option():
 
 def train_diffusion_model(make_optimizer, scaled):
     """The loop of diffusers' training scripts."""
-    import diffusers
-    from accelerate import Accelerator
-    from diffusers.optimization import get_cosine_schedule_with_warmup
-
     accelerator = Accelerator(gradient_accumulation_steps=2)
     if scaled:  # Accelerate makes a scaler itself only for a GPU.
         accelerator.scaler = torch.amp.GradScaler(accelerator.device.type)
@@ -195,13 +188,13 @@ def train_diffusion_model(make_optimizer, scaled):
 
 @pytest.fixture
 def fresh_accelerate():
-    from accelerate.state import AcceleratorState, GradientState
-
     yield
     AcceleratorState._reset_state(reset_partial_state=True), GradientState._reset_state()
 
 
 @pytest.mark.usefixtures("fresh_accelerate")
-@pytest.mark.parametrize("scaled", [False, True, pytest.param(False, marks=pytest.mark.second_device)])
+@pytest.mark.parametrize(
+    "scaled", [False, True, pytest.param(False, marks=pytest.mark.second_device)]
+)
 def test_accelerate_trains_a_diffusion_model(scaled):
     assert_trains_as_torchs(functools.partial(train_diffusion_model, scaled=scaled), 0.01)

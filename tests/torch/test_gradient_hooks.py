@@ -3,7 +3,9 @@
 import contextlib
 import copy
 import gc
+import os
 import pickle
+import warnings
 import weakref
 
 import pytest
@@ -180,3 +182,45 @@ def test_stepping_in_two_reentrant_checkpoints_names_that_cause():
         x = checkpoint(layer, x, use_reentrant=True)
     with pytest.raises(RuntimeError, match=r"reentrant checkpoints.*use_reentrant=False"):
         x.sum().backward()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "whole"), [("option", True), ("step", True), ("option", False)])
+def test_a_model_that_is_compiled_as_one_graph_is_noticed_once(kind, whole):
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(80, 80), nn.Linear(80, 80)) for _ in "ab"))
+    optimizer, _ = hooked(kind, model.parameters(), lr=0.01)
+
+    def notices():
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            for _ in range(2):
+                model(torch.ones(80)).sum().backward(), optimizer.step(), optimizer.zero_grad()
+        return sum("Compile each block" in str(it.message) for it in caught)
+
+    assert notices() == 0
+    if whole:
+        model = torch.compile(model, backend="aot_eager")
+    else:
+        for index, block in enumerate(model):
+            model[index] = torch.compile(block, backend="aot_eager")
+    assert notices() == whole
+
+
+def test_many_tensors_that_join_a_disk_store_one_by_one_share_a_few_files(tmp_path):
+    optimizer = so.SGD(zeros(), gradients="int8", offload="disk", offload_dir=tmp_path)
+    before = len(os.listdir("/dev/fd"))
+    for param in zeros(60):
+        optimizer.add_param_group({"params": [param]})
+        param.sum().backward()
+    assert len(os.listdir("/dev/fd")) - before <= 12
+
+
+def test_the_estimate_counts_the_second_byte_of_a_long_sum():
+    (param,) = params = [nn.Parameter(torch.zeros(8192, dtype=torch.bfloat16))]
+    optimizer, _ = hooked("option", params)
+    for count in range(1, 34):
+        param.sum().backward()
+        held = sum(it.nbytes for it in param.grad.source.for_step().arrays.values())
+        assert optimizer.estimate_memory(micro_batches=count).gradients == held
+        assert (held <= 1.04 * 8192) == (count <= 32)
+    with pytest.raises(ValueError, match="micro_batches"):
+        optimizer.estimate_memory(micro_batches=0)

@@ -324,7 +324,7 @@ def test_editing_row_after_row_rounds_once(decoded):
 def test_values_that_are_not_finite_can_be_found_and_replaced(format):
     (param,), optimizer = started(format, [(5000,)])
     param.backward(torch.tensor([torch.nan, torch.inf, -torch.inf, *[1.0] * 4997]))
-    assert param.grad.isnan().sum() == 1 and not param.grad.norm().isfinite()
+    assert param.grad.isnan().sum() == 1 and param.grad.norm().isnan()
     with pytest.warns(ss.SlimstepWarning, match="skipped"):
         optimizer.step()
     torch.nan_to_num(param.grad, nan=0.0, posinf=2.0, neginf=-2.0, out=param.grad)
@@ -353,6 +353,15 @@ def test_gradients_in_a_scripts_flat_buffer_stay_there():
     for _ in range(2):
         backward(params), flat.mul_(3), optimizer.step(), flat.zero_()
     assert torch.cat(params).unique().tolist() == [-6]
+
+
+@pytest.mark.slow
+def test_a_compiled_function_may_use_gradients():
+    params, optimizer = started("fp32")
+    backward(params, 2.0)
+    torch.compile(lambda param: param.grad.clamp_(max=0.5) * 2, backend="aot_eager")(params[0])
+    optimizer.step()
+    assert params[0].unique().tolist() == [-0.5]
 
 
 def test_a_gradient_with_a_history_can_be_differentiated():

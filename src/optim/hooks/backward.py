@@ -32,8 +32,8 @@ class _AppliedGradient(Source):
     def add(self, addend: torch.Tensor, weight: float) -> None:
         raise _second_gradient(self._name)
 
-    def norm(self) -> torch.Tensor:
-        norm: torch.Tensor = self._norm.clone()
+    def norm(self, dtype: torch.dtype) -> torch.Tensor:
+        norm: torch.Tensor = self._norm.to(dtype, copy=True)
         return norm
 
     def zero(self) -> None:

@@ -5,6 +5,7 @@ dropping the optimizer removes them.
 """
 
 import functools
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -20,19 +21,8 @@ from ...core.step.signals import DeferredSignals
 from ..distributed.sharding import is_distributed, is_dtensor, to_local
 from ..meta_tensors import is_meta_or_fake
 from ..parameters import list_parameters
+from .obstacles import CompiledGraphWatch, before_ddp_wraps, ddp_error, modules_under_ddp
 from .placeholder import blank_like
-
-_UNDER_DDP = """\
-{action} cannot be combined with DistributedDataParallel, which keeps its own copy of all gradients \
-and averages them later. FSDP2 on a mesh that only replicates does DDP's work without that copy. \
-Before making the optimizer, and in place of DDP:
-
-    from torch.distributed.fsdp import fully_shard
-
-    shape, names = (torch.distributed.get_world_size(), 1), ("replicate", "shard")
-    mesh = torch.distributed.init_device_mesh("cuda", shape, mesh_dim_names=names)
-    for module in (*model.blocks, model):
-        fully_shard(module, mesh=mesh)"""
 
 _all_hooks: "weakref.WeakSet[Hooks[Any]]" = weakref.WeakSet()
 
@@ -74,7 +64,7 @@ class Hooks(Generic[Entry]):
     action: str
     #: By the parameter's id.
     _entries: Mapping[int, Entry] = {}
-    _ddp_check: RemovableHandle | None = None
+    _forward_hook: RemovableHandle | None = None
 
     def __init__(self, optimizer: torch.optim.Optimizer, engine: Engine) -> None:
         self.optimizer: Any = weakref.proxy(optimizer, _while_alive(self._deactivate))
@@ -82,13 +72,17 @@ class Hooks(Generic[Entry]):
         #: False once they have been removed.
         self.is_active = True
         params = list_parameters(optimizer.param_groups).tensors
+        under_ddp = {id(it) for module in modules_under_ddp() for it in module.parameters()}
+        if any(it.requires_grad and id(it) in under_ddp for it in params):
+            raise ddp_error(self.action)
+        self._compiled = CompiledGraphWatch()
         self.refresh()
         _watch_for_new_optimizers()
+        _watch_for_ddp()
         _take_over(optimizer, params)
         _all_hooks.add(self)
-        has_peers = is_distributed() and torch.distributed.get_world_size() > 1
-        if has_peers and not all(map(is_dtensor, params)):
-            self._ddp_check = register_module_forward_pre_hook(weakly(self._refuse_ddp))
+        if is_distributed() and "accelerate" in sys.modules and not any(map(is_dtensor, params)):
+            self._refresh_at_first_forward()
 
     def __del__(self) -> None:
         self._deactivate()
@@ -122,7 +116,7 @@ class Hooks(Generic[Entry]):
                 present[id(param)] = entry
         for key in self._entries.keys() - present.keys():
             self._detach(self._entries[key])
-        self._entries = present
+        self._entries, self._is_first_gradient = present, True
         for entry in present.values():
             if not (entry.handles or entry.is_given_up) and _can_have_hooks(entry.param):
                 is_trained = entry.param.requires_grad
@@ -140,30 +134,43 @@ class Hooks(Generic[Entry]):
             entry.handles.pop().remove()
 
     def _deactivate(self, *_: object) -> None:
-        self._end_ddp_check()
+        self._remove_forward_hook()
         for entry in self._entries.values():
             self._detach(entry)
         self._entries, self.is_active = {}, False
 
     def _after_accumulating(self, key: int, param: Any) -> None:
-        self._end_ddp_check()
         if param.grad is None or is_meta_or_fake(part := to_local(param)):
             return
         if is_dtensor(param) and part.device.type != param.device_mesh.device_type:
             # `CPUOffloadPolicy` of torch up to 2.12 calls hooks while its copy to the host is in flight.
             torch.accelerator.current_stream().synchronize()
+        if self._is_first_gradient:
+            self._is_first_gradient = False
+            self._note_compiled_graphs()
         self._on_gradient(self._entries[key])
 
-    def _refuse_ddp(self, module: torch.nn.Module, _: object) -> None:
-        """Runs before each module until the first gradient: DDP leaves no mark on a parameter."""
-        is_ddp = isinstance(module, torch.nn.parallel.DistributedDataParallel)
-        if is_ddp and any(map(self.owns, module.parameters())):
-            raise ValueError(_UNDER_DDP.format(action=self.action))
+    def _note_compiled_graphs(self) -> None:
+        if self._compiled.has_new_graphs():
+            params = [it.param for it in self._entries.values() if it.param.requires_grad]
+            self._compiled.check(
+                self.action, {id(it): it.numel() for it in filter(self.owns, params)}
+            )
 
-    def _end_ddp_check(self) -> None:
-        if check := self._ddp_check:
-            self._ddp_check = None
-            check.remove()
+    def _refresh_at_first_forward(self) -> None:
+        """Accelerate shards a model after its optimizer is made, and swaps the groups' parameters."""
+        refresh = weakly(self.refresh)
+
+        def before_forward(*_: object) -> None:
+            if not torch.compiler.is_compiling():
+                handle.remove()
+                refresh()
+
+        self._forward_hook = handle = register_module_forward_pre_hook(before_forward)
+
+    def _remove_forward_hook(self) -> None:
+        if self._forward_hook:
+            self._forward_hook.remove()
 
     def owns(self, param: Any) -> bool:
         """Whether these hooks take this parameter's gradients."""
@@ -218,6 +225,16 @@ def _can_have_hooks(param: Any) -> bool:
 def _take_over(optimizer: torch.optim.Optimizer, params: list[Any]) -> None:
     for hooks in list(_all_hooks):
         hooks.give_up(params, optimizer)
+
+
+@functools.cache
+def _watch_for_ddp() -> None:
+    def refuse(module: torch.nn.Module) -> None:
+        for param in module.parameters():
+            if param.requires_grad and (hooks := hooks_on(param)):
+                raise ddp_error(hooks.action)
+
+    before_ddp_wraps(refuse)
 
 
 @functools.cache

@@ -53,8 +53,8 @@ class Source:
         """Multiply by a `GradScaler`'s factor, and return whether all elements are finite."""
         raise RuntimeError(self.refusal)
 
-    def norm(self) -> torch.Tensor:
-        """The L2 norm, in any floating-point dtype."""
+    def norm(self, dtype: torch.dtype) -> torch.Tensor:
+        """The L2 norm."""
         raise RuntimeError(self.refusal)
 
     def zero(self) -> None:
@@ -78,9 +78,8 @@ class Placeholder(torch.Tensor):
         return placeholder
 
     @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.overloadpacket.__name__, kwargs or {}
         if name == "_amp_foreach_non_finite_check_and_unscale_":
             return _unscale(func, *args)
@@ -266,7 +265,7 @@ def _run_encoded(name: str, args: Any, kwargs: Any) -> torch.Tensor | None:
         return None
     match name, rest:
         case ("linalg_vector_norm" | "norm", [] | [2]) if kwargs.keys() <= {"dtype"}:
-            return source.norm().to(kwargs.get("dtype") or blank.dtype)
+            return source.norm(kwargs.get("dtype") or blank.dtype)
         case "zero_", []:
             source.zero()
         case "mul_", [factor] if _is_scalar(factor):

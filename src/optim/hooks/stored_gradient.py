@@ -1,6 +1,7 @@
 """A parameter's gradient in the store, which is decoded only while a script works on it."""
 
 import contextlib
+import math
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
@@ -8,7 +9,7 @@ from typing import Any, Protocol
 import torch
 
 from ...core.arrays import Scalar, dtype_name
-from ...core.gradients.store import GradientSum
+from ...core.gradients.store import GradientSum, measure_sums
 from ...core.locks import fork_safe_lock
 from ...core.quantization.rounding import noise_key
 from .placeholder import Source, blank_like, outside_inference_mode
@@ -198,16 +199,23 @@ class StoredGradient(Source):
     def unscale(self, factor: torch.Tensor) -> torch.Tensor:
         self.scale(factor)
         self.is_unscaled = self._others.is_unscaled = True
-        return self.norm().isfinite()
-
-    def norm(self) -> torch.Tensor:
         with self._others.lock:
             if self._compressed()[1] and self._sum:
-                norm: torch.Tensor = self._sum.norm()
-            else:
-                with self.decoded(writes=False) as values:
-                    norm = torch.linalg.vector_norm(values)
-        return norm
+                return torch.as_tensor(self._sum.norm()).isfinite()
+            with self.decoded(writes=False) as values:
+                return values.isfinite().all()
+
+    def norm(self, dtype: torch.dtype) -> torch.Tensor:
+        with self._others.lock:
+            if self._compressed()[1] and (total := self._sum):
+                if total.device.runs_ahead:
+                    return torch.as_tensor(total.norm()).to(dtype)
+                (norm,), _ = measure_sums(total.device, [total])
+                if math.isfinite(norm):  # Only the elements can tell a NaN from an infinity.
+                    return torch.tensor(norm, dtype=dtype, device=self.blank.device)
+            with self.decoded(writes=False) as values:
+                wide = torch.promote_types(dtype, values.dtype)
+                return torch.as_tensor(torch.linalg.vector_norm(values, dtype=wide)).to(dtype)
 
     def zero(self) -> None:
         with self._others.lock:
