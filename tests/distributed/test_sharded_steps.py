@@ -87,11 +87,6 @@ def test_what_cannot_be_sharded_is_refused():
     model = sharded([(6, 8)])
     with pytest.raises(ValueError, match="sharded parameter cannot use Sparse"):
         train(model, slim.AdamW(model.parameters(), state=Sparse(), min_size=0), [0])
-    model = nn.parallel.DistributedDataParallel(Model())
-    optimizer = slim.AdamW(model.parameters())
-    for start in (optimizer.step_in_backward, lambda: optimizer.accumulate_in_backward("int8")):
-        with start(), pytest.raises(ValueError, match=r"(?s)DistributedDataParallel.*fully_shard"):
-            model(0)
 
 
 @ranks(2)

@@ -171,6 +171,9 @@ def test_an_applied_gradient_still_gives_its_norm():
     optimizer, _ = hooked("step", params)
     (params[0].sum() + 2 * params[1].sum()).backward()
     assert nn.utils.get_total_norm([it.grad for it in params]) == pytest.approx(25000**0.5)
+    assert nn.utils.clip_grad_norm_(params, torch.inf) == pytest.approx(25000**0.5)
+    with pytest.raises(RuntimeError, match="already been applied"):
+        nn.utils.clip_grad_norm_(params, 1.0)
     optimizer.step()
     assert optimizer.step_count == 1
 
@@ -197,6 +200,7 @@ def test_a_model_that_is_compiled_as_one_graph_is_noticed_once(kind, whole):
         return sum("Compile each block" in str(it.message) for it in caught)
 
     assert notices() == 0
+    torch.compiler.reset()
     if whole:
         model = torch.compile(model, backend="aot_eager")
     else:

@@ -32,6 +32,10 @@ class _AppliedGradient(Source):
     def add(self, addend: torch.Tensor, weight: float) -> None:
         raise _second_gradient(self._name)
 
+    def scale(self, factor: Any) -> None:
+        if factor != 1:  # Older Accelerates measure the norm by clipping to infinity.
+            super().scale(factor)
+
     def norm(self, dtype: torch.dtype) -> torch.Tensor:
         norm: torch.Tensor = self._norm.to(dtype, copy=True)
         return norm
