@@ -13,7 +13,7 @@ from streamed_models import Stack, assert_same_state, assert_trains_alike, loss_
 from torch import nn
 
 import slimstep.optim as so
-from slimstep.optim.streaming import host, streaming_of
+from slimstep.optim.streaming import host, is_streamed, streaming_of
 
 on_device = pytest.mark.second_device
 
@@ -150,8 +150,10 @@ def test_a_model_is_streamed_once_at_a_time():
     first = so.stream(model := Stack(), "cpu")
     with first, pytest.raises(ValueError, match="module '0': it is already streamed"):
         so.stream(nn.Sequential(model), "cpu")
+    assert not is_streamed(model.embedding.weight)
     so.stream(model, "cpu")
     first.remove()
+    assert is_streamed(model.embedding.weight)
     assert streaming_of(nn.Sequential(model)).device == torch.device("cpu")
 
 

@@ -88,6 +88,14 @@ def test_three_blocks_and_two_fetches(case, floor):
     assert counts().pinned >= Plan(model).host_bytes
 
 
+def test_a_weight_that_is_read_from_outside_its_layer_comes_alone():
+    so.stream(model := wide(depth=4), DEVICE)
+    measured(model)
+    before = measured(model).uploaded
+    model.register_forward_hook(lambda it, _, loss: loss + it.layers[0].gain.square().sum())
+    assert measured(model).uploaded - before < size_of(model.layers[0].parameters()) / 2
+
+
 @pytest.mark.parametrize("frozen", [False, True])
 def test_autocast_keeps_no_casts(frozen, floor):
     model = models.llama(hidden_size=192, intermediate_size=512, num_hidden_layers=16)

@@ -8,5 +8,6 @@
 """
 
 from .api import Streaming, stream, streaming_of
+from .runner import is_streamed
 
-__all__ = ["Streaming", "stream", "streaming_of"]
+__all__ = ["Streaming", "is_streamed", "stream", "streaming_of"]

@@ -1,8 +1,9 @@
 """Dividing a model into blocks: the groups of parameters that visit the device together."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 
 _LISTS = (nn.ModuleList, nn.Sequential)
@@ -12,7 +13,7 @@ _LISTS = (nn.ModuleList, nn.Sequential)
 class Block:
     """Parameters that are copied to the device together. It does not keep its module alive."""
 
-    params: list[nn.Parameter]
+    params: Sequence[torch.Tensor]
     #: The `id` of the module whose call needs them all. None if they wait until one is read.
     module: int | None
     #: False for what lies outside the model's repeated layers, such as an embedding.
@@ -23,7 +24,7 @@ class Block:
         self.ids = set(map(id, self.params))
 
 
-def size_of(params: Iterable[nn.Parameter]) -> int:
+def size_of(params: Iterable[torch.Tensor]) -> int:
     """The bytes that these tensors take."""
     return sum(it.nbytes for it in params)
 

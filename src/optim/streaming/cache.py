@@ -38,6 +38,7 @@ class Cache:
         self.downloader = Downloader(device, plan.download_bytes, plan.backlog_bytes)
         #: The first block that has each parameter, by its id.
         self.homes = {key: block for block in reversed(plan.blocks) for key in block.ids}
+        self._alone: dict[int, Block] = {}
         self._resident = _ids(plan.resident)
         self._lock = threading.RLock()
         self._copies: dict[int, Copy] = {}
@@ -59,7 +60,13 @@ class Cache:
     def block_of(self, param: torch.Tensor) -> Block:
         """The block through which a parameter is being used. A tied one is in several."""
         in_use = (self._position[2], *reversed(self.open))
-        return next((it for it in in_use if it and id(param) in it.ids), self.homes[id(param)])
+        if block := next((it for it in in_use if it and id(param) in it.ids), None):
+            return block
+        home = self.homes[id(param)]
+        if in_backward() or not home.is_layer or home in self.plan.small:
+            return home
+        # Something outside a layer reads one of its weights. The others need not come along.
+        return self._alone.setdefault(id(param), Block([param], None, is_layer=False))
 
     def copy_of(self, param: torch.Tensor, block: Block) -> torch.Tensor:
         """The parameter's values on the device, ready to be read."""

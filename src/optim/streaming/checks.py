@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from .blocks import has_parameters, is_callable
+from .host import is_dense
 from .modules import runner_of
 
 
@@ -120,9 +121,9 @@ def _parameter_fault(param: nn.Parameter) -> str | None:
 def check_separate(params: dict[str, nn.Parameter]) -> None:
     """Raise if two parameters that are to be moved share memory, as they no longer would."""
     spans = sorted(
-        (str(it.device), it.data_ptr(), it.data_ptr() + _bytes_spanned(it), name)
+        (str(it.device), it.data_ptr(), it.data_ptr() + it.nbytes, name)
         for name, it in params.items()
-        if it.numel()
+        if it.numel() and is_dense(it)
     )
     for (device, _, stop, first), (other, start, _, second) in itertools.pairwise(spans):
         if device == other and start < stop:
@@ -130,8 +131,3 @@ def check_separate(params: dict[str, nn.Parameter]) -> None:
                 f"cannot move parameters {first!r} and {second!r}, which share memory; tie them by "
                 "giving both modules the same Parameter"
             )
-
-
-def _bytes_spanned(tensor: torch.Tensor) -> int:
-    last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride()))
-    return (last + 1) * tensor.element_size()

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..hooks.base import hooks_on
-from .host import dense_bytes, pinned_bytes
+from .host import dense_bytes, is_dense, pinned_bytes
 from .streams import has_streams, running_on, work_so_far
 
 _ALIGNMENT = 64
@@ -57,8 +57,7 @@ class Downloader:
         is_read_now = torch.is_grad_enabled() or torch.is_anomaly_enabled()
         if is_read_now or grad.is_sparse or not grad.numel() or not has_streams(self._device):
             return grad.cpu()
-        if grad.stride() != torch.empty_like(grad, device="meta").stride():
-            grad = grad.clone()  # It has gaps or overlaps.
+        grad = grad if is_dense(grad) else grad.clone()
         with self._changed:
             self._changed.wait_for(lambda: self._may_start(grad.nbytes), _PATIENCE)
             offset, is_made = self._free_offset(grad.nbytes), work_so_far(self._device)

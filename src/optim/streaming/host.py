@@ -16,8 +16,13 @@ _ALIGNMENT = 64
 _CGROUP = Path("/sys/fs/cgroup")
 
 
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether a tensor's elements fill their memory, with no gaps and no overlaps."""
+    return tensor.stride() == torch.empty_like(tensor, device="meta").stride()
+
+
 def dense_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """The bytes of a tensor that has no gaps and no overlaps, in the order of its memory."""
+    """The bytes of a dense tensor, in the order of its memory."""
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 

@@ -29,15 +29,16 @@ class Plan:
         params = list(model.parameters())
         largest_tensor = max((it.nbytes for it in params), default=0)
         largest_block = max((it.size for it in self.blocks), default=0)
-        #: The size of the largest repeated layer.
-        self.layer_bytes = layer = max((it.size for it in self.blocks if it.is_layer), default=0)
+        layer = max((it.size for it in self.blocks if it.is_layer), default=largest_block)
+        #: The size of the largest repeated layer. If there are none, any block counts as one.
+        self.layer_bytes = layer
         #: Blocks too small to be worth a turn of their own, such as a final norm. Once read, they
         #: stay on the device until the pass ends.
         self.small = _fill(sorted(self.blocks, key=lambda it: it.size), layer / 8)
 
         # Each size is a power of two, as torch's pinned allocator would round it up to one.
         self.upload_bytes = min(_power_of_two(largest_tensor), _MOST_UPLOAD_BYTES)
-        self.download_bytes = min(_power_of_two(layer or largest_tensor), _MOST_DOWNLOAD_BYTES)
+        self.download_bytes = min(_power_of_two(layer), _MOST_DOWNLOAD_BYTES)
         #: The pinned memory, for a device that is not the CPU.
         self.host_bytes = UPLOAD_BUFFERS * self.upload_bytes + self.download_bytes
         #: The gradients that may be waiting for the host. One tensor of any size always may.

@@ -20,6 +20,13 @@ from .cache import Cache, in_backward
 from .plan import Plan
 from .saved import SavedTensors, WatchCasts, are_hooks_in_use
 
+_runners: "weakref.WeakSet[Runner]" = weakref.WeakSet()
+
+
+def is_streamed(param: torch.Tensor) -> bool:
+    """Whether a parameter is part of a streamed model, and so stays on the host."""
+    return any(it.modules and id(param) in it.cache.homes for it in list(_runners))
+
 
 class _ThreadState(threading.local):
     #: Whether this thread is inside the model, and whether inside its `generate`.
@@ -49,6 +56,7 @@ class Runner:
         self._passes = 0
         self._structure: list[object] = []
         self._plan(model)
+        _runners.add(self)
 
     def _plan(self, model: nn.Module) -> None:
         plan = Plan(model, self._layers, self._budget)

@@ -12,7 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import torch
 
-from .host import dense_bytes, pinned_bytes
+from .host import dense_bytes, is_dense, pinned_bytes
 from .plan import UPLOAD_BUFFERS
 from .streams import has_streams, running_on, work_so_far
 
@@ -96,8 +96,7 @@ class Uploader:
 
     def _fill(self, copy: Copy) -> None:
         source = copy.param.detach()
-        if source.stride() != torch.empty_like(source, device="meta").stride():
-            source = source.clone()  # It has gaps or overlaps.
+        source = source if is_dense(source) else source.clone()
         digest = _digest(source) if copy.is_resident else None
         if digest is not None and digest == copy.digest:
             return
