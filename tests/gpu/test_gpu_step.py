@@ -422,6 +422,28 @@ def test_a_library_with_no_pool_for_graphs_refuses_to_capture_temporaries(instal
         optimizer.step(params, grads)
 
 
+def test_a_step_from_the_store_is_captured_with_its_backward_or_refused():
+    """Captured alone, it would clip every later gradient by the first one's norm."""
+    results, grad = [], torch.ones(5000)
+    for record in (lambda work: work, capture):
+        param = torch.zeros(5000, requires_grad=True)
+        options = {"gradients": "int8", "capturable": True, "max_grad_norm": 1.0}
+        optimizer = so.AdamW([param], lr=0.1, backend=CUDA, **options)
+
+        def train(param=param, optimizer=optimizer):
+            param.backward(grad), optimizer.step(), optimizer.zero_grad()
+
+        grad.fill_(1), train()
+        run = record(train)
+        for size in (-5.0, 0.001, 3.0):
+            grad.fill_(size), run()
+        results.append(param)
+    assert torch.equal(*results)
+    param.backward(grad)
+    with pytest.raises(RuntimeError, match="capture backward in the same graph"):
+        capture(optimizer.step)
+
+
 def test_replays_update_the_loss_scale():
     optimizer = ss.AdamW(backend=CUDA, capturable=True)
     scaler, param, grad = ss.LossScaler(8.0, growth_interval=2), torch.zeros(3), torch.ones(3)

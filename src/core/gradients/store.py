@@ -84,6 +84,8 @@ class GradientSum:
         #: the device.
         self.factor: Scalar = 1.0
         self._writes = 0
+        #: Whether the last write was made in a graph's capture, so that each replay makes it again.
+        self.is_written_by_graph = False
         #: The encoding of the last write. A step reads the sum without its residual.
         self._written: GradientEncoding | None = None
         #: The `NORM_TOTALS` of the last write, and their values once `_read_totals` has read them.
@@ -124,6 +126,7 @@ class GradientSum:
         self.arrays = {name: arrays[name] for name in self.arrays}
         self._totals, self.factor, self._writes = totals, 1.0, self._writes + 1
         self.count, self._written = count, layout.encoding
+        self.is_written_by_graph = self.device.is_capturing()
         self._measured = None if totals else (0.0, 0.0)
 
     def scale(self, factor: Scalar) -> None:

@@ -99,16 +99,27 @@ class CaptureGuard:
                 "slimstep cannot capture a step whose loss scale is still on the host; take a step "
                 "with this scaler first"
             )
+        sums = (it for given in context.operands.values() for it in given.sums)
+        if any(it.count and not it.is_written_by_graph for it in sums):
+            raise RuntimeError(
+                "slimstep cannot capture a step from the gradient store by itself, as its replays "
+                "would use the norms and factors of this step's gradients; capture backward in the "
+                "same graph, or use no store"
+            )
         if not backend.has_graph_pool and self._allocates(context):
             raise RuntimeError(
                 f"slimstep cannot capture this step: {backend.name} would reuse its temporary "
                 "arrays while the graph still writes to them. Those are needed for weights or "
-                "gradients that are tied, overlapping or not contiguous, and for Muon's matrices"
+                "gradients that are tied, overlapping or not contiguous, for Muon's matrices, and "
+                "for a gradient store"
             )
         self._retain(context)
 
     def _allocates(self, context: StepContext) -> bool:
         return self._converts or any(
-            given.has_copies or bucket.spec.rule.matrix or not (bucket.direct or bucket.empty)
+            given.has_copies
+            or given.sums
+            or bucket.spec.rule.matrix
+            or not (bucket.direct or bucket.empty)
             for bucket, given in context.operands.items()
         )
