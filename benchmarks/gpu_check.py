@@ -63,15 +63,15 @@ def conformance_part(backend, device, selection):
 
 def first_checks(gpus):
     yield Part("devices", ["-m", "slimstep", "devices"])
-    yield from (conformance_part(*gpu, selection) for gpu in gpus for selection in ADAMW)
+    for backend, device in gpus:
+        if backend != "triton":  # Its kernels compile too slowly for this stage.
+            yield from (conformance_part(backend, device, selection) for selection in ADAMW)
 
 
 def headline_timings(gpus):
     for backend, device in gpus:
         if (backend, device.kind) == ("torch", "cuda"):
             yield Part("torch timing", [str(HERE / "gpu_timing.py"), f"--device={device}"])
-        if backend == "triton":
-            yield Part("Triton timing", [str(HERE / "gpu_triton.py"), f"--device={device}"])
 
 
 def checks(gpus):
@@ -81,7 +81,7 @@ def checks(gpus):
         if (backend, device.kind) == ("torch", "cuda"):
             yield Part("7B in 24 GB", [str(HERE / "gpu_offload.py"), "7b", f"--device={device}"])
     for backend, device in gpus:
-        for selection in selections(backend, device):
+        for selection in ADAMW * (backend == "triton") + selections(backend, device):
             yield conformance_part(backend, device, selection)
 
 
@@ -91,7 +91,9 @@ def timings(gpus):
             yield Part(
                 "offload timing", [str(HERE / "gpu_offload.py"), "link", f"--device={device}"]
             )
-        elif backend != "triton":
+        elif backend == "triton":
+            yield Part("Triton timing", [str(HERE / "gpu_triton.py"), f"--device={device}"])
+        else:
             command = ["-m", "slimstep", "bench", f"--backend={backend}", f"--device={device}"]
             yield Part(f"{backend} timing", [*command, "--no-peers"])
     if has_jax_for_gpus():

@@ -81,9 +81,12 @@ def test_no_gpu_is_a_failure(python, root, tmp_path):
 
 
 def test_adamw_is_checked_first_and_then_timed(gpu_check):
-    gpus = [("torch", DeviceId("cuda"))]
-    first, second, *_ = ([part.name for part in parts(gpus)] for parts, *_ in gpu_check.STAGES)
+    gpus = [("torch", DeviceId("cuda")), ("triton", DeviceId("cuda"))]
+    first, second, third, last = (
+        [part.name for part in parts(gpus)] for parts, *_ in gpu_check.STAGES
+    )
     assert "torch conformance: test_step[adamw-int8-" in first and second == ["torch timing"]
+    assert "triton conformance: test_step[adamw-int8-" in third and "Triton timing" in last
 
 
 def test_jax_is_timed_where_it_has_a_gpu_plugin(gpu_check, monkeypatch, capsys):

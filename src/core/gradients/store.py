@@ -216,11 +216,6 @@ def measure_sums(device: Device, sums: Sequence[GradientSum]) -> tuple[Any, Any]
         return ops.where(count > 0, math.inf, norm_from(ops, squares, dtype) * abs(factor)), count
 
 
-def count_nonfinite(sums: Iterable[GradientSum]) -> int:
-    """The elements of these sums that are not finite. It waits for their devices."""
-    return sum(int(measure_sums(it.device, [it])[1][0]) for it in sums)
-
-
 class GradientStore:
     """The sums of a model's gradients, in one format and place. The constructor allocates nothing."""
 
