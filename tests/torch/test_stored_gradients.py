@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import slimstep as ss
 import slimstep.optim as so
@@ -330,6 +331,28 @@ def test_values_that_are_not_finite_can_be_found_and_replaced(format):
     torch.nan_to_num(param.grad, nan=0.0, posinf=2.0, neginf=-2.0, out=param.grad)
     optimizer.step()
     assert param[:4].tolist() == pytest.approx([0, -2, 2, -1], rel=0.05)
+
+
+def test_the_first_backward_makes_nothing_else_of_a_gradients_size():
+    class Allocations(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            if "empty" in str(func):
+                sizes.append(result.nbytes)
+            return result
+
+    ((param,), _optimizer), sizes = started(shapes=[(64, 80)]), []
+    with Allocations():
+        param.square().sum().backward()
+    assert param.nbytes not in sizes and param.grad.untyped_storage().nbytes() == 0
+
+
+def test_a_long_sum_keeps_its_second_byte_through_edits():
+    (param,), _optimizer = started(shapes=[(5000,)])
+    grads = torch.randn(200, 5000, generator=torch.Generator().manual_seed(0))
+    for grad in grads:
+        param.backward(grad), param.grad.clamp_(-1e3, 1e3)
+    assert (param.grad - grads.sum(0)).norm() < 0.04 * grads.sum(0).norm()
 
 
 def test_a_gradient_saved_between_micro_batches_resumes(tmp_path):

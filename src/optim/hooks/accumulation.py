@@ -9,7 +9,7 @@ import torch
 
 from ...core.arrays import Scalar, dtype_name
 from ...core.gradients.store import GradientFormat, GradientStore, GradientSum, SumLayout
-from ...core.options import StateConfig
+from ...core.options import STATE_OPTIONS, StateConfig
 from ...core.quantization.formats import Sparse
 from ...core.quantization.rounding import noise_key
 from ...core.runtime.device import chosen_backend, device_of
@@ -92,19 +92,26 @@ class AccumulationHooks(Hooks[_Entry]):
         self._format, self._empties_at_step = format, empties_at_step
         self._state_config, self._placement = weakly(state_config), placement
         self._decoded = DecodedGradients()
+        self._usual_config = state_config(placement)
+        self._store(self._usual_config)  # It refuses a bad format.
         #: Each group's settings.
         self._configs: list[StateConfig] = []
         super().__init__(optimizer, engine)
 
     def refresh(self) -> None:
         groups = self.optimizer.param_groups
-        configs = [self._state_config({**group, **self._placement}) for group in groups]
+        configs = list(map(self._read_config, groups))
         for group, config in zip(groups, configs):
-            self._store(config)
             if isinstance(config.state, Sparse) and any(it.requires_grad for it in group["params"]):
                 raise ValueError(f"{self.action} cannot be combined with Sparse state")
         self._configs = configs
         super().refresh()
+
+    def _read_config(self, group: Mapping[str, Any]) -> StateConfig:
+        """A group's settings. Most groups set none of their own, and share the result."""
+        if group.keys().isdisjoint(STATE_OPTIONS):
+            return self._usual_config
+        return self._state_config({**group, **self._placement})  # type: ignore[no-any-return]
 
     def _store(self, config: StateConfig) -> GradientStore:
         return GradientStore(self._format, config.offload, config.offload_dir)

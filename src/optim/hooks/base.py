@@ -20,7 +20,7 @@ from ...core.step.engine import Engine
 from ...core.step.signals import DeferredSignals
 from ..distributed.sharding import is_distributed, is_dtensor, to_local
 from ..meta_tensors import is_meta_or_fake
-from ..parameters import list_parameters
+from ..parameters import gradient_dtype, list_parameters
 from .obstacles import CompiledGraphWatch, before_ddp_wraps, ddp_error, modules_under_ddp
 from .placeholder import blank_like
 
@@ -46,7 +46,7 @@ class HookedParameter:
         part, blank = to_local(self.param), self._blank
         form = part.shape, part.stride(), dtype, part.device
         if blank is None or (blank.shape, blank.stride(), blank.dtype, blank.device) != form:
-            blank = self._blank = blank_like(torch.empty_like(part, dtype=dtype))
+            blank = self._blank = blank_like(part, dtype)
         return blank
 
 
@@ -124,6 +124,9 @@ class Hooks(Generic[Entry]):
                 entry.param.requires_grad_(True)
                 self._attach(entry)
                 entry.param.requires_grad_(is_trained)
+                if is_trained and not is_meta_or_fake(to_local(entry.param)):
+                    # Making it takes a gradient's memory for a moment, which backward cannot spare.
+                    entry.blank(gradient_dtype(entry.param))
 
     def _attach(self, entry: Entry) -> None:
         hook = weakly(self._after_accumulating, id(entry.param))

@@ -175,9 +175,10 @@ def _empty_like(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.new_empty_strided(tensor.shape, tensor.stride())
 
 
-def blank_like(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor with the same shape, strides, dtype and device, and no memory."""
-    blank = _empty_like(tensor)
+def blank_like(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """A tensor with no memory that is like this one, or with a `dtype` like its gradient."""
+    with outside_inference_mode():
+        blank = _empty_like(tensor) if dtype is None else torch.empty_like(tensor, dtype=dtype)
     blank.untyped_storage().resize_(0)
     return blank
 

@@ -158,7 +158,9 @@ class StoredGradient(Source):
         self._edits += 1
         total, key, steps = self._own_sum(owner)
         # Processes that have all-reduced a gradient round it alike, whatever each had added before.
+        count = total.count
         total.clear()
+        total.count = count  # A long sum keeps its residual.
         total.assign(values, key, steps)
 
     def _drop_unless_held(self) -> torch.Tensor | None:
