@@ -39,11 +39,26 @@ def test_an_eager_step_after_a_captured_backward_is_refused(started, is_option):
     with host_gpu.Graph() as graph:
         param.sum().backward()
     graph.replay()
-    with pytest.raises(RuntimeError, match=r"capture step\(\) too"):
+    with pytest.raises(RuntimeError, match="capture both"):
         optimizer.step()
     assert optimizer.step_count == 1
     optimizer.zero_grad(), param.sum().backward(), optimizer.step()
     assert param.mean().item() == pytest.approx(-2, rel=0.01)
+
+
+def test_a_captured_step_after_an_eager_backward_is_refused(started):
+    """Its replays would go on using the first gradient's norm, and miss any clipping."""
+    param, optimizer = started(gradients="int8", capturable=True)
+    param.sum().backward(), optimizer.step()
+    with host_gpu.Graph(), pytest.raises(RuntimeError, match="capture both"):
+        optimizer.step()
+
+
+def test_a_graph_cannot_go_on_with_an_eager_sum(started):
+    param, _optimizer = started(gradients="int8", capturable=True)
+    param.sum().backward()
+    with host_gpu.Graph(), pytest.raises(RuntimeError, match=r"zero_grad\(\) before"):
+        param.sum().backward()
 
 
 def test_each_replay_of_backward_and_step_moves_the_weights(started):

@@ -15,8 +15,8 @@ from ...core.quantization.rounding import noise_key
 from .placeholder import Source, blank_like, outside_inference_mode
 
 _CAPTURED = (
-    "backward was captured in a CUDA graph and step() was not, so the gradient store cannot tell "
-    "when a replay has refilled it; capture step() too, with capturable=True, or use no store"
+    "only one of backward and step() is in a CUDA graph, and a replay cannot keep the gradient store "
+    "in step with the other; capture both together, with capturable=True, or use no store"
 )
 
 
@@ -104,7 +104,10 @@ class StoredGradient(Source):
     def _own_sum(self, owner: Owner) -> tuple[GradientSum, int, Scalar]:
         """The sum, with the key and the count of steps for its next write."""
         self._sum = total = self._sum or owner.take_sum(self.blank)
-        self._is_captured |= total.device.is_capturing()
+        if not self._is_captured and total.device.is_capturing():
+            if total.count:  # Every replay would add to it, even after `zero_grad()`.
+                raise RuntimeError("call zero_grad() before capturing a gradient store's backward")
+            self._is_captured = True
         key, steps = owner.noise(total)
         return total, noise_key(key, str(self._edits)) if self._edits else key, steps
 
@@ -233,8 +236,8 @@ class StoredGradient(Source):
         self.compress()
         if (owner := self.owner()) is None or self._tensor is not None:
             return self.share()
-        if self._is_captured and self._sum and not self._sum.device.is_capturing():
-            raise RuntimeError(_CAPTURED)
         if not (self._sum and self._sum.count):
             self._encode(owner, self._decode())
+        if self._sum and self._is_captured != self._sum.device.is_capturing():
+            raise RuntimeError(_CAPTURED)
         return self._sum
