@@ -20,6 +20,7 @@ from slimstep.backends.gpu.triton import expressions, launcher, target, triton_l
 from slimstep.cli import main
 from slimstep.conformance import oracle, test_rules
 from slimstep.conformance.subject import Subject, relative_error
+from slimstep.core.elements import ELEMENTS
 from slimstep.core.gradients.transforms import scale_kernel
 from slimstep.core.kernels.ops import ON_NUMBERS, SCALARS
 
@@ -115,6 +116,18 @@ def test_every_function_of_scalars_is_pythons(dtype):
     launcher.TritonLauncher(kernel, device)(Batch([1] * len(pairs), arrays, rows, places, places))
     expected = [[float(it) for it in results(SCALARS, *pair)] for pair in pairs]
     np.testing.assert_allclose(out[..., 0].T, expected, rtol=50 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("element", [name for name, it in ELEMENTS.items() if it.bits < 16])
+def test_every_type_of_code_passes_the_probe(element, monkeypatch):
+    """Its tensors take both loops. Codes are moved by three, so that they change sign and wrap."""
+    monkeypatch.setattr(launcher, "INTERPRETER_TILES", target.GPU_TILES)
+
+    def function(ops, inputs, scalars):
+        return {"x": inputs["x"] + 3, "wide": ops.convert(inputs["x"], "float32")}
+
+    buffers = {"x": Buffer(element), "wide": Buffer("float32", access="write")}
+    assert triton_launcher(Kernel(element, function, buffers, 128), CPU, True)
 
 
 def test_a_rules_names_are_never_code():

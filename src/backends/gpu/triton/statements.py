@@ -53,8 +53,11 @@ class Printer:
             return f"{pointer} + ({_ENTRY[buffer.per].format('(start + index)')})", mask
         if buffer.per == "block":
             return f"{pointer} + block", mask
+        if not self._is_fast and buffer.packed:  # The last byte is read whole.
+            byte = f"index // {buffer.per_byte}"
+            return f"{pointer} + {byte}", f", has_block & ({byte} * {buffer.per_byte} < size)"
         if not self._is_fast:
-            return f"{pointer} + index{f' // {buffer.per_byte}' * buffer.packed}", mask
+            return f"{pointer} + index", mask
         if not buffer.packed:
             return f"a{self._numbers[name]} + index", mask
         words = f"block * (BLOCK // {VECTOR}) + tl.arange(0, BLOCK // {VECTOR})[None, :]"
