@@ -9,7 +9,6 @@ import threading
 import huggingface_hub
 import pytest
 import torch
-import transformers
 from estimates import LLAMA, LLAMA_PARAMETERS, estimate, text_of, way, write_header, write_json
 
 import slimstep.optim
@@ -245,14 +244,16 @@ def test_the_lines_for_a_loop_train(chosen):
 
 
 @pytest.mark.parametrize("chosen", [it for it in WAYS[1:] if it.as_command()], ids=str)
-def test_the_command_for_a_trainer_trains(chosen, tmp_path, monkeypatch):
+def test_the_command_for_a_trainer_trains(chosen, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(transformers, "seen", seen := [], raising=False)
     (tmp_path / "train.py").write_text(
-        "import trainers, transformers\n"
+        "import trainers\n"
         "trainer = trainers.make_trainer('out', max_steps=1)\n"
         "trainer.train()\n"
-        "transformers.seen.append(trainer.optimizer.optimizer)\n"
+        "optimizer = trainer.optimizer.optimizer\n"
+        "print('stepped', type(optimizer).__name__, optimizer.step_count)\n"
     )
     assert main(shlex.split(chosen.as_command())[1:]) == 0
-    assert type(seen[0]).__name__ == chosen.optimizer and seen[0].step_count == 1
+    output, errors = capsys.readouterr()
+    assert f"stepped {chosen.optimizer} 1" in output and ("streaming" in errors) == chosen.stream
+    assert all(f"={it!r}" in errors for it in (chosen.gradients, chosen.offload) if it)
