@@ -27,7 +27,7 @@ CONFIGS = {
 
 
 def compare(folder, name, options, length, micro_batches=2, checkpointing=True):
-    """The estimate of the peak, over that of two steps' forward and backward passes."""
+    """The estimate of the peak, over that of the second step's forward and backward passes."""
     write_json(folder / "config.json", CONFIGS[name])
     flags = ["--batch", 2, "--length", length, "--micro-batches", micro_batches]
     flags += ["--dtype", "float32"] + ["--no-checkpointing"] * (not checkpointing)
@@ -39,7 +39,7 @@ def compare(folder, name, options, length, micro_batches=2, checkpointing=True):
     if checkpointing:
         model.activation_checkpointing_enable()
     optimizer = peak_memory.prepare(model, **options)
-    tokens = torch.randint(3, 500, (2, micro_batches, 2, length))
+    tokens = torch.randint(3, 500, (1 + micro_batches, 2, length))
     return expected / (peak_memory.train(model, optimizer, tokens)["passes"] - before)
 
 

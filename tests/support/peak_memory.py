@@ -57,26 +57,28 @@ def live_bytes():
     return second_device.counts().live
 
 
-def train(model, optimizer, steps):
-    """Each step is a list of micro-batches of tokens. Returns bytes of the device, by name.
+def train(model, optimizer, micro_batches):
+    """Take a step on the first micro-batch of tokens, and accumulate the others' gradients.
 
-    "passes" is the peak of the forward and backward passes, "step" that of clipping and the
-    optimizer's step, and "kept" what is there between a step's last two micro-batches.
+    Returns bytes of the device. "step" is the peak of clipping and the optimizer's step, "passes"
+    that of the forward and backward passes after it, and "kept" what is there at the end.
     """
-    counts, sizes = second_device.counts(), {"passes": 0, "step": 0}
+
+    def backward(tokens):
+        tokens = tokens.to(DEVICE)
+        (loss := model(input_ids=tokens, labels=tokens, use_cache=False).loss).backward()
+        assert loss.isfinite()
+
+    counts = second_device.counts()
     model.train()
     with gpu_kernels():
-        for micro_batches in steps:
-            second_device.reset_counts()
-            for tokens in micro_batches:
-                sizes["kept"], tokens = counts.live, tokens.to(DEVICE)
-                loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
-                (loss / len(micro_batches)).backward()
-            sizes["passes"] = max(sizes["passes"], counts.peak)
-            second_device.reset_counts()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
-            sizes["step"] = max(sizes["step"], counts.peak)
-    assert loss.isfinite()
-    return sizes
+        backward(micro_batches[0])
+        second_device.reset_counts()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        step = counts.peak
+        second_device.reset_counts()
+        for tokens in micro_batches[1:]:
+            backward(tokens)
+    return {"kept": counts.live, "passes": counts.peak, "step": step}
