@@ -1,4 +1,7 @@
-"""Streaming on a GPU, in tokens a second: 1B parameters beside two peers, or 14B within 16 GB."""
+"""Streaming on a GPU, in tokens a second: 1B parameters beside two peers, or 14B within 16 GB.
+
+Every run has activation checkpointing, accumulation and clipping.
+"""
 
 import argparse
 import contextlib
@@ -57,8 +60,8 @@ def fsdp_offload(model, device):
         yield optimizer
 
 
-def tokens_a_second(way, name, options):
-    """Of the quickest step after the first, with activation checkpointing and clipping."""
+def train(way, name, options):
+    """The rate of the quickest step after the first, and each step's loss."""
     gc.collect()
     model, times = random_model(name), []
     shape = options.micro_batches, max(options.tokens // 2048, 1), min(options.tokens, 2048)
@@ -73,14 +76,18 @@ def tokens_a_second(way, name, options):
         sys.exit(f"{way.__name__}: the losses are {losses}")
     rate = batches.numel() / min(times)
     print(f"{name}, {way.__name__}, micro-batches of {tuple(shape)}: {rate:,.0f} tokens a second")
-    return rate
+    print(f"  losses {losses}")
+    return rate, losses
 
 
 def compare_1b(options):
     name = options.model or "TinyLlama-1.1B"
-    rate = tokens_a_second(streamed, name, options)
+    rate, losses = train(streamed, name, options)
     for peer, target in (resident, RESIDENT_TARGET), (fsdp_offload, FSDP_TARGET):
-        ratio = rate / tokens_a_second(peer, name, options)
+        peers_rate, peers_losses = train(peer, name, options)
+        if peer is resident:  # The device's kernels round a little differently from the CPU's.
+            torch.testing.assert_close(losses, peers_losses, rtol=0.01, atol=0)
+        ratio = rate / peers_rate
         print(
             f"streamed is {ratio:.2f}× {peer.__name__}; target {target}×: {verdict(ratio >= target)}"
         )
@@ -96,7 +103,7 @@ def train_14b(options):
     if device.type == "cuda":
         total = torch.cuda.get_device_properties(device).total_memory
         torch.cuda.set_per_process_memory_fraction(min(1.0, CARD_BYTES / total))
-    tokens_a_second(streamed, name, options)
+    train(streamed, name, options)
     if device.type == "cuda":
         print(f"the allocator's peak was {torch.cuda.max_memory_reserved() / 1e9:.1f} GB")
 

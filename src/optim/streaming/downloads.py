@@ -48,7 +48,8 @@ class Downloader:
         if not param.requires_grad or torch.is_inference_mode_enabled():
             return copy.detach()
         with torch.enable_grad():  # Like the parameter, it requires a gradient in either mode.
-            attached: torch.Tensor = _OnDevice.apply(_OnHost.apply(param, self), self, [copy])
+            on_host = _OnHost.apply(param, self)  # type: ignore[no-untyped-call]
+            attached: torch.Tensor = _OnDevice.apply(on_host, self, [copy])  # type: ignore[no-untyped-call]
         return attached
 
     def start(self, grad: torch.Tensor) -> torch.Tensor:

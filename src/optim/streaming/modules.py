@@ -33,9 +33,8 @@ def release(module: nn.Module) -> None:
     vars(module).pop(_RUNNER, None)
 
 
-def _plain_class(module: nn.Module) -> type[nn.Module]:
-    plain: type[nn.Module] = vars(type(module)).get("_slimstep_plain_class", type(module))
-    return plain
+def _plain_class(module: nn.Module) -> Any:
+    return vars(type(module)).get("_slimstep_plain_class", type(module))
 
 
 def _in_scope(plain: type[nn.Module], name: str, enter: str) -> Callable[..., Any]:

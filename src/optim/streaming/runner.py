@@ -152,7 +152,8 @@ class Runner:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def enter_call(self, module: nn.Module) -> contextlib.ExitStack:
         """Begin a module's call."""
-        with self.enter_forward(module) as scope:
+        scope: contextlib.ExitStack = self.enter_forward(module)
+        with scope:
             own = dict(module.named_parameters(recurse=False, remove_duplicate=False))
             is_leaf = not any(map(has_parameters, module.children()))
             if block := self._blocks.get(id(module)):

@@ -114,7 +114,7 @@ class WatchCasts(TorchDispatchMode):
     """Shows autocast's casts to the hooks. Autograd saves a weight's cast, not the weight."""
 
     def __init__(self, saved: SavedTensors) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._saved = saved
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
