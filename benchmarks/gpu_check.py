@@ -91,6 +91,9 @@ def timings(gpus):
             yield Part(
                 "offload timing", [str(HERE / "gpu_offload.py"), "link", f"--device={device}"]
             )
+            for size in ("1b", "14b") if importlib.util.find_spec("transformers") else ():
+                command = [str(HERE / "gpu_streaming.py"), size, f"--device={device}"]
+                yield Part(f"streaming {size}", command)
         elif backend == "triton":
             yield Part("Triton timing", [str(HERE / "gpu_triton.py"), f"--device={device}"])
         else:

@@ -4,14 +4,16 @@ The device is the tests' simulated one, whose memory is counted and then taken o
 """
 
 import argparse
-import concurrent.futures
 import multiprocessing
+import os
 import re
 import sys
 import tempfile
 import threading
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers
@@ -34,12 +36,14 @@ CASES = {
 
 def anonymous_bytes():
     """This process's memory that no file backs, less the simulated device's."""
-    status, live = Path("/proc/self/status").read_text(), second_device.counts().live
-    return 1024 * int(re.search(r"RssAnon:\s*(\d+)", status)[1]) - live
+    while True:
+        live, status = second_device.counts().live, Path("/proc/self/status").read_text()
+        if live == second_device.counts().live:
+            return 1024 * int(re.search(r"RssAnon:\s*(\d+)", status)[1]) - live
 
 
 class Peak:
-    """The most anonymous memory that a thread has seen, looking every millisecond."""
+    """The most anonymous memory that a thread has seen, looking every 5 ms."""
 
     def __init__(self):
         self._bytes = 0
@@ -48,7 +52,7 @@ class Peak:
     def _watch(self):
         while True:
             self._bytes = max(anonymous_bytes(), self._bytes)
-            time.sleep(0.001)
+            time.sleep(0.005)
 
     def take(self):
         """The peak since the last call."""
@@ -123,7 +127,9 @@ def main():
         random_model("tiny").save_pretrained(f"{folder}/tiny")
         random_model(options.model).save_pretrained(f"{folder}/model")
         for case in options.cases:
-            with concurrent.futures.ProcessPoolExecutor(1, spawn) as fresh:
+            # malloc would keep what the simulated device frees, which would count as the host's.
+            eager = {} if CASES[case][2] == "cpu" else {"MALLOC_MMAP_THRESHOLD_": "131072"}
+            with mock.patch.dict(os.environ, eager), ProcessPoolExecutor(1, spawn) as fresh:
                 fresh.submit(measure, Path(folder), case, options.length).result()
 
 
