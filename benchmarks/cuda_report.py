@@ -58,7 +58,8 @@ def adamw():
     rows = []
     for state, dtype in (
         ("fp32", "float32"), ("int8", "float32"), ("int4", "float32"), ("int8", "bfloat16"),
-        ("int4", "bfloat16"), ("bf16", "bfloat16"), ("fp16", "float16"),
+        ("int4", "bfloat16"), ("int2", "float32"), ("int2", "bfloat16"),
+        ("bf16", "bfloat16"), ("fp16", "float16"),
     ):  # fmt: skip
         kernel = default_step_kernel(ADAMW, state, dtype)
         count = f"{instructions_per_element(kernel):.1f}"

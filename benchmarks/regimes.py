@@ -5,7 +5,6 @@ this prints the worst figure over the regimes, and then every figure that misses
 """
 
 import argparse
-import warnings
 
 import numpy as np
 
@@ -13,8 +12,6 @@ import slimstep as ss
 from slimstep.cli.table import table
 from slimstep.conformance import regimes
 from slimstep.conformance.subject import FORMATS, Subject
-from slimstep.core.rules.hyperparameters import default_hyperparameters, split_hyperparameters
-from slimstep.core.rules.safety import unsafe_format_warnings
 
 SETTINGS = {
     "AdamW": (ss.AdamW, {}),
@@ -25,6 +22,7 @@ SETTINGS = {
     "AdamW-0.99-0.9": (ss.AdamW, {"betas": (0.99, 0.9)}),
     "Adam-0.9-0.9": (ss.Adam, {"betas": (0.9, 0.9), "eps": 1e-3}),
     "LAMB": (ss.LAMB, {"betas": (0.95, 0.99)}),
+    "SGD-0.9": (ss.SGD, {"momentum": 0.9}),
     "SGD-0.99": (ss.SGD, {"momentum": 0.99}),
     "LARS": (ss.LARS, {}),
     "RMSprop": (ss.RMSprop, {}),
@@ -43,8 +41,8 @@ SETTINGS = {
 
 
 def summary(figures):
-    """The worst error, the range of lengths, the largest step, and the error's greatest growth."""
-    errors, lengths, largest = (np.array(x) for x in zip(*figures.values()))
+    """The worst of each figure, with the error's greatest growth after the largest step."""
+    errors, lengths, largest, sum_errors, travels = (np.array(x) for x in zip(*figures.values()))
     # The last window against the worst before it.
     growth = (errors[:, -1] - errors[:, :-1].max(axis=1)).max()
     return (
@@ -52,6 +50,8 @@ def summary(figures):
         f"{lengths.min():.2f}–{lengths.max():.2f}",
         f"{largest.max():.2f}",
         f"{growth:+.3f}",
+        f"{sum_errors.max():.3f}",
+        f"{travels.min():.2f}–{travels.max():.2f}",
     )
 
 
@@ -61,21 +61,19 @@ def main():
     parser.add_argument("--settings", nargs="+", default=list(SETTINGS), choices=SETTINGS)
     parser.add_argument("--formats", nargs="+", default=list(FORMATS), choices=FORMATS)
     arguments = parser.parse_args()
-    warnings.filterwarnings("ignore", ".*is unsafe", ss.SlimstepWarning)
     rows = []
     for setting in arguments.settings:
         kind, options = SETTINGS[setting]
-        hyper = split_hyperparameters(kind.rule, default_hyperparameters(kind.rule) | options)
         run = arguments.formats, regimes.well_posed(options), arguments.steps
         for format, figures in regimes.replay(Subject("numpy", None), kind, options, *run).items():
-            warns = unsafe_format_warnings(kind.rule, hyper, {format})
-            rows.append((setting, format, *summary(figures), "warns" if warns else ""))
+            rows.append((setting, format, *summary(figures)))
             print(*rows[-1], flush=True)
-            if not warns and kind not in (ss.Lion, ss.Muon):
+            if kind not in (ss.Lion, ss.Muon):
                 for regime, x in figures.items():
                     if misses := regimes.missed_targets(x, format):
                         print(f"    {regime}: {', '.join(misses)}", flush=True)
-    print(table(("setting", "format", "error", "length", "largest step", "growth", ""), rows))
+    header = "error", "length", "largest step", "growth", "sum's error", "travel"
+    print(table(("setting", "format", *header), rows))
 
 
 if __name__ == "__main__":

@@ -194,6 +194,12 @@ def step(rule, p, g, state, t, h):
     return p - h["lr"] * RULES[rule](p, -g if h.get("maximize") else g, state, t, h), state
 
 
+def initial_state(h):
+    """The state of any rule before its first step."""
+    names = ["m", "v", "u", "slow", "sum", "lead", "peak", "count", "row", "column"]
+    return dict.fromkeys([*names, *["vmax"] * h.get("amsgrad", False)], 0.0)
+
+
 def trained(p, grads, **options):
     """The parameter after AdamW has taken each gradient in turn."""
     h = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 1e-2, **options}

@@ -71,6 +71,10 @@ class Figures(NamedTuple):
     length: np.ndarray
     #: The largest step of any element in the run, over float64's largest.
     largest: float
+    #: The relative L2 error of the sum of the window's updates.
+    sum_error: np.ndarray
+    #: That sum's component along float64's, over the length of float64's.
+    travel: np.ndarray
 
 
 def well_posed(options):
@@ -83,14 +87,18 @@ def well_posed(options):
 
 
 def missed_targets(figures, format):
-    """A description of each target that the figures miss. int4 has none for the error."""
-    error, bias = (np.inf, 0.15) if format == "int4" else (0.1, 0.05)
-    length = max(figures.length, key=lambda x: abs(x - 1))
+    """A description of each target that the figures miss. int4 and int2 are judged by their sums."""
+    length, travel = (max(it, key=lambda x: abs(x - 1)) for it in (figures.length, figures.travel))
     checks = {
-        f"error {figures.error.max():.3f}": figures.error.max() < error,
-        f"length {length:.2f}": abs(length - 1) < bias,
+        f"error {figures.error.max():.3f}": figures.error.max() < 0.1,
+        f"length {length:.2f}": abs(length - 1) < 0.05,
         f"largest step {figures.largest:.2f}": figures.largest < 2,
     }
+    if format in ("int4", "int2"):
+        checks = {
+            f"sum's error {figures.sum_error.max():.3f}": figures.sum_error.max() < 0.8,
+            f"travel {travel:.2f}": abs(travel - 1) < 0.15,
+        }
     return [text for text, met in checks.items() if not met]
 
 
@@ -120,8 +128,7 @@ def replay(subject, kind, options, formats, regimes, steps, seed=0):
     optimizer = subject.optimizer(kind, state=lambda name, _: name, seed=seed, **options)
     h = default_hyperparameters(kind.rule) | options
     zeros = np.zeros((len(regimes) * WIDTH // ROW, ROW))
-    names = ["m", "v", "u", "slow", "sum", "lead", "peak", "count", "row", "column"]
-    state = dict.fromkeys([*names, *["vmax"] * h.get("amsgrad", False)], 0.0)
+    state = oracle.initial_state(h)
     params = {format: subject.put(zeros) for format in formats}
     tally = Tally(formats, regimes, steps)
     for step, grad in enumerate(gradients(regimes, steps, seed), 1):
@@ -141,11 +148,13 @@ class Tally:
         self.alive = np.array([~DEAD.get(name, _INDEX < 0) for name in regimes], float)
         shape = (WINDOWS, len(formats) + 1, len(regimes))  # float64 follows the formats.
         self.squares, self.sizes, self.largest = np.zeros((3, *shape))
+        self.sums = np.zeros((*shape, WIDTH))
 
     def add(self, step, got, expected):
         """`got` has the updates of every format."""
         window = (step - 1) * WINDOWS // self.steps
         updates = np.array([*got, expected], dtype=np.float32).reshape(-1, *self.alive.shape)
+        self.sums[window] += updates
         sizes = np.abs(updates)
         np.maximum(self.largest[window], sizes.max(axis=-1), out=self.largest[window])
         if step % 7:  # Errors last for many steps, and no regime's period is a multiple of this.
@@ -161,9 +170,15 @@ class Tally:
         error, length, largest = (
             x[..., :-1, :] / np.maximum(x[..., -1:, :], _TINY) for x in (errors, sizes, peaks)
         )
+        sums = self.sums * self.alive
+        got, exact = sums[:, :-1], sums[:, -1:]
+        square = np.maximum((exact * exact).sum(axis=-1), _TINY)
+        sum_error = np.sqrt(((got - exact) ** 2).sum(axis=-1) / square)
+        travel = 1 + ((got - exact) * exact).sum(axis=-1) / square
+        figures = error, length, largest, sum_error, travel
         return {
             format: {
-                regime: Figures(error[:, f, r], length[:, f, r], largest[f, r])
+                regime: Figures(*(x[..., f, r] for x in figures))
                 for r, regime in enumerate(self.regimes)
             }
             for f, format in enumerate(self.formats)

@@ -9,7 +9,7 @@ import slimstep as ss
 from slimstep.backends import Unavailable, host, registry
 from slimstep.core.runtime.device import PORTABLE
 
-FORMATS = ("fp32", "fp16", "bf16", "int8", "int4")
+FORMATS = ("fp32", "fp16", "bf16", "int8", "int4", "int2")
 DTYPES = ("float32", "bfloat16", "float16", "float64")
 #: The spacing of each dtype's values, relative to their size, at its widest.
 SPACING = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}

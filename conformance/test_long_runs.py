@@ -23,8 +23,20 @@ def test_dead_elements_do_not_coarsen_their_block(subject, kind, betas):
 def test_amsgrad_does_not_keep_upward_roundings(subject):
     options = {"amsgrad": True, "betas": (0.9, 0.99)}
     result = regimes.replay(subject, ss.AdamW, options, ["int8", "int4"], ["log-normal"], 1500)
-    for format, bias in ("int8", 0.05), ("int4", 0.15):
-        np.testing.assert_allclose(result[format]["log-normal"].length, 1, atol=bias)
+    np.testing.assert_allclose(result["int8"]["log-normal"].length, 1, atol=0.05)
+    np.testing.assert_allclose(result["int4"]["log-normal"].travel, 1, atol=0.15)
+
+
+def test_corrected_momentum_holds_in_every_regime(subject):
+    """Apart from a spread of 10⁶ within a block, which is beyond the range of a 4-bit √v."""
+    formats, names = ["int4", "int2"], [it for it in regimes.REGIMES if it != "spread"]
+    result = regimes.replay(subject, ss.AdamW, {}, formats, names, 1800)
+    missed = {
+        (format, regime): regimes.missed_targets(figures, format)
+        for format in formats
+        for regime, figures in result[format].items()
+    }
+    assert not {case: it for case, it in missed.items() if it}
 
 
 def test_float16_state_grows_past_a_power_of_two(subject):

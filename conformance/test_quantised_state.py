@@ -8,21 +8,22 @@ from slimstep.conformance import oracle
 from slimstep.conformance.subject import FORMATS, relative_error
 
 CODED = ("int8", "int4")
+#: Where these drop an element's momentum in the first step, its weight takes the two later steps'
+#: worth that the momentum stood for. See test_corrected_momentum.py.
+CORRECTED = ("int4", "int2")
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", [it for it in FORMATS if it != "int2"])
 def test_small_elements_move_beside_a_large_one(subject, format):
-    """They are beyond int4's range of 2¹⁶, whose lower bound then stands in for their √v.
-
-    Their momentum is then less than one code, and right only on average.
-    """
+    """They are beyond int4's range of 2¹⁶, whose lower bound then stands in for their √v."""
     grad, usual = np.r_[1.0, np.full(127, 1e-6)], 1e-6 * 2**16 if format == "int4" else 1
     optimizer, param = subject.optimizer(state=format, weight_decay=0.0), subject.put(np.zeros(128))
-    for _ in range(10):
+    for t in range(10):
+        longest = 3 if format == "int4" and t == 0 else 1.5
         before = subject.get(param)
         param = optimizer.step(param, subject.put(grad))
         steps = (before - subject.get(param)) / optimizer.lr
-        assert steps.min() > 0 and steps[1:].mean() > 0.5 * usual and steps.max() < 1.5
+        assert steps.min() > 0 and steps[1:].mean() > 0.5 * usual and steps.max() < longest
 
 
 @pytest.mark.long
@@ -125,7 +126,7 @@ def test_the_second_moment_decays(subject, format, rng):
     optimizer, _ = subject.train(np.zeros(1024), [first, *[steady] * 1000], state=format)
     left = subject.get(optimizer.moments()["v"]) / (1e-3 * first**2)
     # int4's dither leans downward to offset a noisy root's bias. Without noise, that takes 10% off.
-    tolerance = 0.15 if format == "int4" else 0.1
+    tolerance = 0.15 if format in CORRECTED else 0.1
     assert np.mean(left[~steady]) == pytest.approx(0.999**1000, rel=tolerance)
 
 
@@ -192,7 +193,8 @@ def test_a_step_is_bounded_where_the_second_moment_underflows(
     _, got = subject.train(
         np.zeros(256), [grad], kind=kind, state=format, lr=1.0, eps=1e-30, **options
     )
-    assert np.abs(got).max() == pytest.approx(longest, rel=0.01)
+    is_corrected = format in CORRECTED and kind in (ss.AdamW, ss.AdEMAMix)
+    assert 0.99 * longest < np.abs(got).max() < (3 if is_corrected else 1.01) * longest
 
 
 SAMPLES = {
@@ -204,7 +206,10 @@ SAMPLES = {
     "scalar": np.array(2.5),
 }
 #: The largest error as a fraction of the largest value, and the bytes for 301 elements.
-STORAGE = {"fp16": (2**-11, 610), "bf16": (2**-8, 602), "int8": (0.02, 309), "int4": (0.17, 163)}
+STORAGE = {
+    "fp16": (2**-11, 610), "bf16": (2**-8, 602), "int8": (0.02, 309), "int4": (0.17, 163),
+    "int2": (0.5, 88),
+}  # fmt: skip
 
 
 @pytest.mark.array_api(sample="odd")

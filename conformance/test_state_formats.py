@@ -8,7 +8,14 @@ from slimstep.conformance.subject import relative_error
 
 
 @pytest.mark.parametrize(
-    ("m", "v", "limit"), [("int4", "int8", 0.25), ("int8", "int4", 0.1), ("int8", "bf16", 0.02)]
+    ("m", "v", "limit"),
+    [
+        ("int4", "int8", 0.25),
+        ("int8", "int4", 0.1),
+        ("int8", "bf16", 0.02),
+        ("int2", "int8", 0.4),
+        ("int2", "fp32", 0.4),
+    ],
 )
 def test_mixed_formats_follow_the_oracle(subject, m, v, limit, rng):
     """Elements differ in size by 100 within a block, and each must take steps of its own size."""

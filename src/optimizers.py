@@ -15,10 +15,10 @@ from .optimizer import Optimizer
 # fmt: off
 # ruff: noqa: RUF022
 __all__ = [
-    "AdamW", "AdamW8bit", "AdamW4bit", "Adam", "Adam8bit", "Adam4bit", "SGD", "SGD8bit", "RMSprop",
-    "RMSprop8bit", "Adagrad", "Adagrad8bit", "Lion", "Lion8bit", "AdEMAMix", "AdEMAMix8bit", "LAMB",
-    "LAMB8bit", "LARS", "LARS8bit", "Muon", "Muon8bit", "NAdam", "RAdam", "Adamax", "Adadelta",
-    "Adafactor", "ScheduleFreeAdamW",
+    "AdamW", "AdamW8bit", "AdamW4bit", "AdamW2bit", "Adam", "Adam8bit", "Adam4bit", "SGD",
+    "SGD8bit", "RMSprop", "RMSprop8bit", "Adagrad", "Adagrad8bit", "Lion", "Lion8bit", "AdEMAMix",
+    "AdEMAMix8bit", "LAMB", "LAMB8bit", "LARS", "LARS8bit", "Muon", "Muon8bit", "NAdam", "RAdam",
+    "Adamax", "Adadelta", "Adafactor", "ScheduleFreeAdamW",
 ]
 
 class AdamW(Optimizer):
@@ -38,6 +38,10 @@ class AdamW8bit(AdamW):
 class AdamW4bit(AdamW):
     """`AdamW` whose state has 4 bits an element by default."""
     default_state = "int4"
+
+class AdamW2bit(AdamW):
+    """`AdamW` whose state has 2 bits an element by default."""
+    default_state = "int2"
 
 class Adam(Optimizer):
     """Adam with weight decay added to the gradient, as `torch.optim.Adam`."""

@@ -12,7 +12,7 @@ from slimstep.core import rules
 
 #: Each class, with its rule and the bits of its presets, such as AdamW8bit.
 CLASSES = {
-    "AdamW": ("ADAMW", 8, 4),
+    "AdamW": ("ADAMW", 8, 4, 2),
     "Adam": ("ADAM", 8, 4),
     "SGD": ("SGD", 8),
     "RMSprop": ("RMSPROP", 8),

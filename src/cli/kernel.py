@@ -9,7 +9,8 @@ from ..core.gradients.accumulator import accumulate_kernel
 from ..core.gradients.transforms import clip_kernel, scale_kernel
 from ..core.kernels.kernel import Kernel
 from ..core.kernels.norms import norm_kernel
-from ..core.quantization.formats import DENSE
+from ..core.options import StateConfig
+from ..core.quantization.formats import DENSE, parse_states
 from ..core.rules import RULES
 from ..core.rules.hyperparameters import default_hyperparameters, split_hyperparameters
 from ..core.rules.rule import Rule
@@ -48,7 +49,8 @@ def default_step_kernel(
     if unknown := values.keys() - default_hyperparameters(rule).keys():
         raise ValueError(f"{rule.name} has no option {min(unknown)}")
     static = split_hyperparameters(rule, default_hyperparameters(rule) | values).static
-    format = "fp64" if (state, dtype) == ("fp32", "float64") else state
+    states, least_bits = parse_states(static.states), dict(static.least_bits)
+    format = str(StateConfig(state, 0).format("", None, 1, dtype == "float64", states, least_bits))
     return step_kernel(StepSpec.for_arrays(rule, static, format, dtype, scaled))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Set
 
 
 class SlimstepWarning(UserWarning):
-    """A portable fallback, a plugin that did not load, a non-finite gradient or an unsafe format."""
+    """A portable fallback, a plugin that did not load or a non-finite gradient."""
 
 
 class NonFiniteError(ValueError, FloatingPointError):

@@ -16,8 +16,7 @@ from .quantization.formats import (
     StateOption,
     check_choice,
     check_state_names,
-    describe_formats,
-    format_for,
+    choose_formats,
     parse_format,
 )
 from .runtime.placement import Offload, parse_offload
@@ -39,8 +38,9 @@ class Options(TypedDict, total=False):
     maximize: Annotated[bool, Option(False, "Whether to ascend the objective.")]
     state: Annotated[StateOption, Option(
         "fp32",
-        'The format of the state: "fp32", "fp16", "bf16", "int8", "int4" or `Sparse()`. Or a dict '
-        'with one for each state, such as `{"m": "int4", "v": "int8"}`. Or a function of a '
+        'The format of the state: "fp32", "fp16", "bf16", "int8", "int4", "int2" or `Sparse()`. A '
+        "state that needs more bits to train well gets them. Or a dict with a format for each state, "
+        'such as `{"m": "int4", "v": "int8"}`, which is obeyed literally. Or a function of a '
         "parameter's name and the parameter that returns either.",
     )]
     min_size: Annotated[int, Option(4096, "Tensors with fewer elements keep float32 state.")]
@@ -124,23 +124,25 @@ class StateConfig:
             raise ValueError(f"min_size must be an integer >= 0, got {self.min_size!r}")
 
     def format(
-        self, name: str, param: Array, size: int, is_double: bool, states: Mapping[str, State]
+        self,
+        name: str,
+        param: Array,
+        size: int,
+        is_double: bool,
+        states: Mapping[str, State],
+        least_bits: Mapping[str, int],
     ) -> str | Sparse:
         """Return the format of one parameter's states, as a checkpoint names it.
 
-        `is_double` says that its weights are float64.
+        `is_double` says that its weights are float64. `least_bits` has what each state needs.
         """
         choice, what = self.state, f"state for parameter {name!r}"
         elementwise = {key: it for key, it in states.items() if it.is_elementwise and key != EMA}
         if callable(choice):
             choice = check_choice(choice(name, param), what)
             check_state_names(choice, elementwise, what)
-        if isinstance(choice, Mapping):
-            formats = {
-                key: choice.get(key) or format_for(it, self.default_format)
-                for key, it in elementwise.items()
-            }
-            choice = describe_formats(formats, states) if formats else self.default_format
+        if not isinstance(choice, Sparse):
+            choice = choose_formats(choice, self.default_format, elementwise, least_bits)
         if size < self.min_size or (choice == "fp32" and is_double):
             return "fp64" if is_double else "fp32"
         if EMA in states and isinstance(choice, str) and parse_format(choice)[0] == "fp32":

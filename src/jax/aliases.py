@@ -208,7 +208,7 @@ def lamb(
 ) -> Transformation:
     """`optax.lamb` with compressed state: `adamw`'s update, scaled to a norm of lr · ‖p‖."""
     config = StageConfig.of(options)
-    scaling = scalings.scale_by_adam(config, b1, b2, eps, eps_root)
+    scaling = scalings.scale_by_adam(config, b1, b2, eps, eps_root, is_linear=False)
     decayed, descent = decay_and_descent(learning_rate, weight_decay, mask)
     return optimizer(config, scaling, decayed, optax.scale_by_trust_ratio(), descent)
 

@@ -1,5 +1,6 @@
 """Stages that keep the moments of one of the core's rules, and return optax's direction from them."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
@@ -19,6 +20,8 @@ from .stage import Stage, flat_scalars
 
 #: A stage gives this scalar to replace its rule's `offset`.
 ROOT_OFFSET = "root_offset"
+#: A stage gives this scalar if m's weight in the direction, "m_weight", differs in later steps.
+LATER_WEIGHT = "later_m_weight"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,9 +48,17 @@ def _as_rule(scaling: Scaling, scalars: tuple[str, ...]) -> Rule:
         new = advance(xp, grad, old, h) if advance else rule.update(xp, 0.0, grad, old, h)[1]
         return scaling.direction(xp, grad, old, new, h), new
 
+    def momentum_term(xp: Namespace, _: Array, grad: Array, new: Moments, h: Hyper) -> Array:
+        """Minus the part of the direction that is due to m, with its weight in later steps."""
+        h = copy.copy(h)
+        h.m_weight, h.grad_weight = getattr(h, LATER_WEIGHT, h.m_weight), 0.0
+        new = {name: x for name, x in new.items() if name != "slow"}
+        return -scaling.direction(xp, 0.0, new, new, h)
+
     return dataclasses.replace(
         rule,
         update=update,
+        linear_in={"m": momentum_term} if rule.linear_in else {},
         defaults={**{name: 0.0 for name in scalars if "." not in name}, **rule.defaults},
         offset=_root_offset if ROOT_OFFSET in scalars else rule.offset,
         matrix=None,

@@ -16,6 +16,7 @@ from ..core.quantization.formats import (
     DENSE,
     FormatChoice,
     Sparse,
+    State,
     StateOption,
     check_choice,
     check_state_names,
@@ -23,6 +24,7 @@ from ..core.quantization.formats import (
 )
 from ..core.quantization.rounding import int32, noise_key
 from ..core.quantization.state_encoding import StateEncoding
+from ..core.rules.hyperparameters import StaticConfig
 from ..core.runtime.device import PORTABLE, chosen_backend
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -126,7 +128,7 @@ class StageConfig:
     def _core_config(self, choice: FormatChoice, min_size: int = 0) -> StateConfig:
         return StateConfig(choice, min_size, default_format=DEFAULTS["state"])
 
-    def format(self, name: str, param: Array, states: str) -> str:
+    def format(self, name: str, param: Array, static: StaticConfig) -> str:
         """Return the format of one parameter's states. A scalar is never compressed."""
         choice, what = self.state, f"state for parameter {name!r}"
         if callable(choice):
@@ -134,22 +136,22 @@ class StageConfig:
             check_state_names(choice, self.state_names, what)
             _refuse_sparse(choice, what)
         config = self._core_config(choice, max(_count(self.min_size, "min_size"), 2))
-        is_double = param.dtype == "float64"
-        return str(config.format(name, param, param.size, is_double, parse_states(states)))
+        is_double, needs = param.dtype == "float64", _needs(static)
+        return str(config.format(name, param, param.size, is_double, *needs))
 
-    def encodings(self, states: str) -> list[StateEncoding]:
-        """Return the encodings that `state` may give the described states, apart from mixtures."""
-        choices = DENSE if callable(self.state) else [self.state, "fp32"]
-        formats = [
-            self._core_config(it).format("", None, 1, False, parse_states(states)) for it in choices
-        ]
-        return [StateEncoding(str(it), states) for it in formats]
+    def encodings(self, static: StaticConfig) -> list[StateEncoding]:
+        """Return the encodings that `state` may give a rule's states, apart from mixtures."""
+        if callable(self.state):
+            return [StateEncoding(it, static.states) for it in DENSE]
+        configs = map(self._core_config, [self.state, "fp32"])
+        formats = [it.format("", None, 1, False, *_needs(static)) for it in configs]
+        return [StateEncoding(str(it), static.states) for it in formats]
 
-    def allows(self, encoding: StateEncoding) -> bool:
-        """Whether `state` can mean this encoding."""
-        if callable(self.state) or encoding.format == "fp64":
+    def allows(self, encoding: StateEncoding, static: StaticConfig) -> bool:
+        """Whether `state` can mean this encoding, with these hyperparameters or with others."""
+        if callable(self.state) or encoding.format in ("fp64", self.state):
             return True
-        return any(it.formats == encoding.formats for it in self.encodings(encoding.description))
+        return any(it.formats == encoding.formats for it in self.encodings(static))
 
     @property
     def shard_count(self) -> int:
@@ -160,6 +162,11 @@ class StageConfig:
         seed = int32(self.seed) if isinstance(self.seed, int) else self.seed
         key = seed * int32(0x9E3779B1) + noise_key(position, purpose)
         return int32(key) if isinstance(key, int) else key
+
+
+def _needs(static: StaticConfig) -> tuple[Mapping[str, State], dict[str, int]]:
+    """Return a rule's states, and the bits that each needs."""
+    return parse_states(static.states), dict(static.least_bits)
 
 
 def refuse_dtypes(**arguments: Any) -> None:

@@ -4,6 +4,7 @@ Scalars such as bias corrections are worked out by optax's own float32 formulas,
 errors exceed 1e-5 in the first steps.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -15,11 +16,11 @@ from ..core import rules
 from ..core.arrays import Array, Namespace, Scalar
 from ..core.kernels.ops import SCALARS, is_number
 from ..core.rules import adam as core_adam
-from ..core.rules.adam import safe_eps
+from ..core.rules.adam import later_debias, safe_eps
 from ..core.rules.hyperparameters import Hyper
 from ..core.rules.rule import Moments, Rule
 from .conversion import MomentOrigin
-from .directions import ROOT_OFFSET, Scaling, compressed
+from .directions import LATER_WEIGHT, ROOT_OFFSET, Scaling, compressed
 from .options import StageConfig, decay_rate, number
 from .portable import Scalars
 from .stage import is_zero
@@ -29,6 +30,9 @@ from .step import RATIO_FACTOR
 Rate = Any
 #: The least positive normal float32, which keeps a root from being zero.
 _TINY = 2.0**-126
+_PLAIN_MOMENTUM = {"m_weight": 1.0, "grad_weight": 0.0}
+#: Adam, for a direction that a later stage normalises, so that the step is not linear in m.
+_NORMALISED_ADAM = dataclasses.replace(rules.ADAM, linear_in={})
 
 
 def at_step(rate: Rate, count: Array) -> Scalar:
@@ -47,11 +51,14 @@ def _plus(x: Array, weight: Scalar, y: Scalar = 1.0) -> Array:
 
 def _momentum_weights(beta: Scalar, count: Array, nesterov: bool) -> dict[str, Scalar]:
     """Return the weights of the new average and of the gradient in the debiased momentum."""
+    current = _debias(beta, count)
     if not nesterov:
-        return {"m_weight": 1 / _debias(beta, count), "grad_weight": 0.0}
+        later = 1 / later_debias(current)
+        return {"m_weight": 1 / current, "grad_weight": 0.0, LATER_WEIGHT: later}
     return {
         "m_weight": beta / _debias(beta, optax.safe_increment(count)),
-        "grad_weight": (1 - beta) / _debias(beta, count),
+        "grad_weight": (1 - beta) / current,
+        LATER_WEIGHT: beta / later_debias(current),
     }
 
 
@@ -99,8 +106,15 @@ def _adam_numbers(b1: Any, b2: Any, eps: Any, eps_root: Any) -> tuple[Scalar, ..
 
 
 def scale_by_adam(
-    config: StageConfig, b1: Any, b2: Any, eps: Any, eps_root: Any, nesterov: bool = False
+    config: StageConfig,
+    b1: Any,
+    b2: Any,
+    eps: Any,
+    eps_root: Any,
+    nesterov: bool = False,
+    is_linear: bool = True,
 ) -> optax.GradientTransformation:
+    """`is_linear` says that the later stages only scale the direction, or add to it."""
     b1, b2, eps, eps_root = _adam_numbers(b1, b2, eps, eps_root)
 
     def scalars(count: Array) -> Scalars:
@@ -110,7 +124,7 @@ def scale_by_adam(
             values[RATIO_FACTOR] = values["m_weight"] * values["root_debias"]
         return values
 
-    scaling = Scaling(rules.ADAM, _normalised)
+    scaling = Scaling(rules.ADAM if is_linear else _NORMALISED_ADAM, _normalised)
     return compressed(scaling, config, {"betas": (b1, b2)}, _ADAM_SOURCE, scalars)
 
 
@@ -144,8 +158,7 @@ def scale_by_amsgrad(
 
     def scalars(count: Array) -> Scalars:
         return {
-            "m_weight": 1 / _debias(b1, count) if debias_m else 1.0,
-            "grad_weight": 0.0,
+            **(_momentum_weights(b1, count, nesterov=False) if debias_m else _PLAIN_MOMENTUM),
             "old_debias": v_debias(count - 1),
             "new_debias": v_debias(count),
             **_adam_scalars(b2, eps, eps_root, 1.0),
@@ -249,7 +262,7 @@ def _average(xp: Namespace, grad: Array, old: Moments, h: Hyper) -> Moments:
 def ema(config: StageConfig, momentum: Any) -> optax.GradientTransformation:
     """`optax.ema`, without debiasing."""
     momentum = decay_rate(momentum, "momentum", 0.9)
-    scalars = {"momentum": momentum, "m_weight": 1.0, "grad_weight": 0.0}
+    scalars = {"momentum": momentum, **_PLAIN_MOMENTUM}
     scaling, source = Scaling(rules.SGD, _momentum, _average), MomentOrigin({"m": "ema"})
     return compressed(
         scaling, config, _with_momentum_state(momentum), source, lambda count: scalars

@@ -18,7 +18,6 @@ from ..core.quantization.formats import parse_states
 from ..core.quantization.state_encoding import StateEncoding
 from ..core.rules.hyperparameters import Hyperparameters, hyper_view
 from ..core.rules.rule import Rule, matrix_shape, static_for
-from ..core.rules.safety import unsafe_format_warnings
 from ..core.step.kernels import StepSpec
 from .conversion import MomentOrigin, OldMoments
 from .kernels import has_blocks
@@ -63,12 +62,12 @@ class Stage:
 
     def __post_init__(self) -> None:
         self._warned: set[str] = set()
-        statics = filter(None, (self.hyper.static, self.hyper.static.unfactored))
+        statics = list(filter(None, (self.hyper.static, self.hyper.static.unfactored)))
         descriptions = [it.states for it in statics]
         self.config.state_names.update(
             name for it in descriptions for name, x in parse_states(it).items() if x.is_elementwise
         )
-        encodings = [x for it in descriptions for x in self.config.encodings(it)]
+        encodings = [x for it in statics for x in self.config.encodings(it)]
         self._array_names = sorted({name for it in encodings for name in stored_buffers(it)})
 
     def transformation(self) -> optax.GradientTransformation:
@@ -82,24 +81,21 @@ class Stage:
         if jnp.iscomplexobj(param):
             float_dtype(param, f"parameter {name!r}")
         # Equinox passes integer buffers along with the weights, and gives them no gradient.
-        is_trained, states = (
-            jnp.issubdtype(param.dtype, jnp.floating),
-            self._description(param.shape),
-        )
+        is_trained = jnp.issubdtype(param.dtype, jnp.floating)
+        static = static_for(self.rule, self.hyper.static, param.shape)
         if is_trained and self.rule.matrix and not self.direction_rule:
             matrix_shape(self.rule, self.hyper.static, param.shape, name)
-        format = self.config.format(name, param, states) if is_trained else "fp32"
-        encoding, tiling = StateEncoding(format, states), None
+        format = self.config.format(name, param, static) if is_trained else "fp32"
+        encoding, tiling = StateEncoding(format, static.states), None
         if param.ndim and param.size:
             tiling = choose_tiling(param.shape, encoding.block, self.config.shard_count)
-        messages = unsafe_format_warnings(self.rule, self.hyper, [format])
         counts = shard_counts(param)
         if tiling and has_blocks(encoding) and any(map(int.__mod__, tiling.grid, counts)):
-            messages.add(
+            message = (
                 f"a parameter is split {max(counts)} ways, which cuts its blocks, so each step has "
                 f"to communicate. Use shards={max(counts)}"
             )
-        warn_once(messages, self._warned)
+            warn_once({message}, self._warned)
         buffers = tuple(stored_buffers(encoding).get(it, UNUSED) for it in self._array_names)
         with jax.disable_jit(False):  # `from_optax_state` turns jit off, and sharding needs it.
             return dict(zip(self._array_names, zeros_beside(param, tiling, buffers)))
@@ -176,7 +172,7 @@ class Stage:
             encoding, tiling = read_layout(static.states, stored, grad.shape)
         except ValueError as error:
             raise ValueError(f"the state of {name!r} {error}") from None
-        if not self.config.allows(encoding):
+        if not self.config.allows(encoding, static):
             raise ValueError(f"the state of {name!r} has another format; {_EXPECTED}")
         dtype = encoding.dtype
         if param is not None:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from ..core.arrays import Array, Scalar, dtype_name
 from ..core.kernels.kernel import Buffer
-from ..core.quantization.formats import FORMATS, describe_formats, parse_states
+from ..core.quantization.formats import DENSE, describe_formats, parse_states
 from ..core.quantization.state_encoding import StateEncoding
 from ..core.rules.rule import Moments
 from ..core.state.convert import codec_kernel
@@ -40,7 +40,7 @@ def _encodings_with(description: str, dtypes: tuple[tuple[str, str], ...]) -> li
 
     def formats_of(state: str) -> list[str]:
         names = [name for name in given if name.partition("_")[0] == state]
-        literal = [it for it in FORMATS if it != "fp64"]
+        literal = [it for it in DENSE if it != "int2" or not states[state].is_square]
         return [
             it for it in literal if fits(StateEncoding(f"fp32,{state}={it}", description), names)
         ]

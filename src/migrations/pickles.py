@@ -67,8 +67,8 @@ def _accumulator(_: accumulator.GradientAccumulator, fields: dict[str, Any]) -> 
 
 @upgrade_fields.register
 def _rule(_: Rule, fields: dict[str, Any]) -> dict[str, Any]:
-    """Release 0.1.0 had no factored states."""
-    return {"factors": {}, **fields}
+    """Release 0.1.0 had no factored states, and neither it nor 0.2.0 had `linear_in`."""
+    return {"factors": {}, "linear_in": {}, **fields}
 
 
 @upgrade_fields.register

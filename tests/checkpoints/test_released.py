@@ -20,8 +20,6 @@ import slimstep.optim
 
 FOLDER = Path(__file__).parents[1] / "fixtures" / "0.1.0"
 EXPECTED = dict(np.load(FOLDER / "expected.npz"))
-#: A later release may warn of a format that is unsafe for a rule.
-pytestmark = pytest.mark.filterwarnings("ignore:.*is unsafe:slimstep.SlimstepWarning")
 
 
 def unpickled(file):

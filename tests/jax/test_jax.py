@@ -215,8 +215,6 @@ def test_bad_arrays_and_states_are_refused():
         tx.update({**params, "b": np.ones(64, "i")}, state)
     with pytest.raises(TypeError, match="'param' has dtype complex64"):
         tx.init(np.ones(3, "F"))
-    with pytest.warns(ss.SlimstepWarning, match="int4 state is unsafe for lion"):
-        jax.eval_shape(slimstep.jax.lion(0.1, state="int4", min_size=0).init, params)
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("adam", "float32"), ("lion", "bfloat16")])

@@ -24,7 +24,7 @@ def test_the_command_reports_by_capability(python, tmp_path):
     output = python(*CONFORM, *flags, "-k", "test_step and adamw or stable_id")
     report = json.loads((tmp_path / "report.json").read_text())
     assert report["ok"] and "numpy on cpu:0: conforms" in output
-    assert report["capabilities"]["rules"] == {"passed": 6, "failed": 0, "skipped": 0}
+    assert report["capabilities"]["rules"] == {"passed": 7, "failed": 0, "skipped": 0}
     assert report["capabilities"]["devices"] == {"passed": 1, "failed": 0, "skipped": 0}
 
 

@@ -29,6 +29,12 @@ _BASE = Buffer("int32", "block", examples=tuple(120 * _OCTAVE + x for x in _STEP
 _GRID = Buffer(
     "int32", "block", examples=tuple((120 << 11) // (8 + x) << 7 | 24 + x for x in range(8))
 )
+#: The bits of a ternary code's scale. The examples are just above 2⁻⁶.
+_SCALE_BITS = Buffer("int32", "block", examples=tuple(121 * _OCTAVE + x for x in _STEP.examples))
+#: A block's peak is taken as at least this, which leaves room to divide by a fraction of it.
+_LEAST_PEAK = 2.0**-110
+#: The largest float32 with a normal reciprocal. A GPU divides faster by a value known to be within it.
+_LARGEST_DIVISOR = 2.0**126
 
 
 class Codec(abc.ABC):
@@ -50,11 +56,15 @@ class Codec(abc.ABC):
         """Adjust m / x for any clamping of x by `encode`, so that the decoded m is unchanged."""
         return ratio
 
+    def drop_ratio(self, ops: Ops, ratio: Array, x: Array) -> Array:
+        """Return m / x, or zero where `encode` clamps x. It is cheaper than `rescale_ratio`."""
+        return ratio
+
 
 def _block_peak(ops: Ops, bits: Array) -> Array:
     """Each block's largest positive value, clamped so that it and its reciprocal survive being scaled."""
     peak = ops.from_bits(ops.maximum(ops.block_max(bits), 0))
-    return ops.clip(peak, 2.0**-110, FLOAT32_MAX * (1 - 2**-20))
+    return ops.clip(peak, _LEAST_PEAK, FLOAT32_MAX * (1 - 2**-20))
 
 
 def _block_size(ops: Ops, x: Array) -> Array:
@@ -203,6 +213,40 @@ class Asymmetric(Linear):
 
 
 @dataclass(frozen=True)
+class Ternary(Linear):
+    """The levels −scale, 0 and scale, in two bits. It always rounds to nearest, and clamps.
+
+    The scale is Σx² / Σ|x|. That is 1.25 standard deviations for normal values, ignores zeros, and is
+    exact for values of one size. It also follows a lone outlier, which SGD may need to stay stable.
+    Four symmetric levels would lack zero, which an element with a small gradient or none must have.
+    """
+
+    width: int = 2
+
+    @property
+    def parts(self) -> Mapping[str, Buffer]:
+        # The scale is held as its bits, so that dtypes alone tell these arrays from those of int4.
+        return {"": Buffer("int2"), "_scale": _SCALE_BITS}
+
+    def encode_within(self, ops: Ops, x: Array, bound: Array, dither: Dither | None) -> Parts:
+        peak = ops.minimum(_block_size(ops, bound), _LARGEST_DIVISOR)
+        size = ops.abs(bound) * (512.0 / peak)  # The squares of 4,096 such sizes sum to 2³⁰.
+        sizes, squares = (
+            ops.convert(ops.maximum(ops.block_sum(ops.convert(it, "int32")), 1), "float32")
+            for it in (size, size * size)
+        )
+        scale = ops.clip(peak * (squares / sizes * (1 / 512)), _LEAST_PEAK, _LARGEST_DIVISOR)
+        code = ops.clip(round_to_integer(ops, x * (1.0 / scale), None), -1, 1)
+        return {"": code, "_scale": ops.bits(scale)}
+
+    def encode_again(self, ops: Ops, x: Array, previous: Array, dither: Dither | None) -> Parts:
+        return self.encode(ops, x, dither)
+
+    def decode(self, ops: Ops, parts: Parts) -> Array:
+        return ops.convert(parts[""], "float32") * ops.from_bits(parts["_scale"])
+
+
+@dataclass(frozen=True)
 class Companded(Linear):
     """Signed codes that are finer near zero, for values whose sizes differ within a block.
 
@@ -315,6 +359,10 @@ class Logarithmic(Codec):
         if self.offset is not None:
             old, new = old + self.offset, new + self.offset
         return ops.where(clamped, ratio * (old * (1.0 / new)), ratio)
+
+    def drop_ratio(self, ops: Ops, ratio: Array, x: Array) -> Array:
+        clamped, first, _, _ = self.fitted(ops, x)
+        return ops.where(clamped, ops.where(ops.bits(x) < first, 0.0, ratio), ratio)
 
     def encode(self, ops: Ops, x: Array, dither: Dither | None) -> Parts:
         bits, (clamped, first, step, parts) = ops.bits(x), self.fitted(ops, x)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from ..arrays import Array, Scalar
 from ..kernels.ops import Ops
 from .formats import State
+from .momentum import settled
 from .rounding import Dither
 from .state_encoding import SlowAverage, StateEncoding
 
@@ -47,14 +48,22 @@ class StateUpdate:
     decays: Mapping[str, Scalar]
     #: What the rule adds to a root before it divides by it, or None.
     offset: Scalar
+    #: The momenta for whose rounding errors the step corrects the weights.
+    corrected: Sequence[str]
 
     def encode(
         self, new: Values, slow_averages: Sequence[str], dithers: Sequence[Dither]
-    ) -> dict[str, Array]:
-        """The arrays to store. `slow_averages` is the result of `find_slow_averages`."""
+    ) -> tuple[dict[str, Array], dict[str, Array]]:
+        """Return the arrays to store, and the rounding error of each corrected momentum.
+
+        `slow_averages` is the result of `find_slow_averages`.
+        """
+        ops, encoding = self.ops, self.encoding
         values, slow = dict(new), {}
+        for name in self.corrected:
+            values[name] = settled(ops, self.old[name], new[name], self.decays[name], self.step)
         for name in slow_averages:
-            if reference := self.encoding.reference_state(name):
+            if name not in self.corrected and (reference := encoding.reference_state(name)):
                 values[reference] = self._clamp_magnitude(name, reference, values)
                 if name in self.decays and reference in self.decays:
                     values[name] = self._smooth_average(name, new)
@@ -62,7 +71,13 @@ class StateUpdate:
         for name in self.decays:
             if f"{name}max" in new:
                 values[f"{name}max"] = self._discount_maximum(name, new)
-        return self.encoding.encode(self.ops, values, dithers, self.offset, slow, self.stored)
+        stored = encoding.encode(
+            ops, values, dithers, self.offset, slow, self.stored, self.corrected
+        )
+        return stored, {
+            name: encoding.as_stored(ops, name, stored, values, self.offset) - new[name]
+            for name in self.corrected
+        }
 
     def _rate(self, name: str) -> Scalar:
         """1 − the state's decay, clamped so that it can be divided by."""
@@ -101,7 +116,7 @@ class StateUpdate:
         """
         ops, states = self.ops, self.encoding.states
         others = [it for it in self.decays if it != name and states.get(it) == states[name]]
-        if not others:
+        if not others or others[0] in self.corrected:  # Its changes would not cancel.
             return new[name]
         fast, rate = others[0], self._rate(name)
         lag = rate / self._rate(fast)

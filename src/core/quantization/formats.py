@@ -19,6 +19,7 @@ from .codecs import (
     Linear,
     Logarithmic,
     SnappedLog,
+    Ternary,
 )
 
 KINDS = ("average", "magnitude", "sum", "scalar")
@@ -116,8 +117,9 @@ class Sparse:
 
 
 class Format(NamedTuple):
-    """The length of a block, and the codec for each kind of state."""
+    """The bits of an element, the length of a block, and the codec for each kind of state."""
 
+    bits: int
     block: int
     average: Codec
     ratio: Codec
@@ -129,20 +131,23 @@ class Format(NamedTuple):
     offsets: bool = False
 
 
-def _uniform(codec: Codec) -> Format:
-    return Format(256, codec, codec, codec)
+def _uniform(bits: int, codec: Codec) -> Format:
+    return Format(bits, 256, codec, codec, codec)
 
 
+_LOG4 = Logarithmic(4, 16)
 FORMATS = {
-    "fp32": _uniform(Exact("float32")),
-    "fp64": _uniform(Exact("float64")),
-    "bf16": _uniform(BFloat16()),
-    "fp16": Format(256, Float16(), Float16(), Float16(positive=True), roots=True),
-    "int8": Format(256, Companded(8, 4), Linear(8), SnappedLog(8, 23), roots=True, offsets=True),
-    "int4": Format(128, Companded(4, 3), Asymmetric(4), Logarithmic(4, 16), roots=True),
+    "fp32": _uniform(32, Exact("float32")),
+    "fp64": _uniform(64, Exact("float64")),
+    "bf16": _uniform(16, BFloat16()),
+    "fp16": Format(16, 256, Float16(), Float16(), Float16(positive=True), roots=True),
+    "int8": Format(8, 256, Companded(8, 4), Linear(8), SnappedLog(8, 23), roots=True, offsets=True),
+    "int4": Format(4, 128, Companded(4, 3), Asymmetric(4), _LOG4, roots=True),
+    # Two bits cannot span the magnitudes in a block, so those have int4's codec.
+    "int2": Format(2, 128, Ternary(), Ternary(), _LOG4, roots=True),
 }
 #: What users may ask for. "fp64" is what "fp32" means for float64 weights.
-DENSE = ("fp32", "fp16", "bf16", "int8", "int4")
+DENSE = ("fp32", "fp16", "bf16", "int8", "int4", "int2")
 
 
 #: What users ask for, for one parameter: a format for all of its states, or one for each.
@@ -181,9 +186,37 @@ def check_state_names(choice: object, names: Collection[str], what: str = "state
         )
 
 
-def format_for(state: State, format: str) -> str:
-    """The format that a state gets under this name: that one, or a wider one for its `min_bits`."""
-    return format if state.min_bits is None or format in ("fp32", "fp64") else f"fp{state.min_bits}"
+def format_for(state: State, format: str, least_bits: int = 2) -> str:
+    """The format that a state gets under this name: that one, or the next wider one that it needs."""
+    if state.min_bits and format not in ("fp32", "fp64"):
+        return f"fp{state.min_bits}"
+    least_bits = max(least_bits, 4 if state.is_square else 2)
+    return format if FORMATS[format].bits >= least_bits else f"int{least_bits}"
+
+
+def choose_formats(
+    choice: str | Mapping[str, str],
+    default: str,
+    states: Mapping[str, State],
+    least_bits: Mapping[str, int],
+) -> str:
+    """Return the text of the formats that `choice` gives these elementwise states.
+
+    A name gives each state that format, or the next wider one that it needs. A dict is obeyed
+    literally, and `default` is the name for the states that it leaves out.
+    """
+    name, literal = (choice, {}) if isinstance(choice, str) else (default, choice)
+    for key, state in states.items():
+        if state.is_square and literal.get(key) == "int2":
+            raise ValueError(f"state has {key!r}: 'int2', but a {state.kind} needs at least int4")
+    formats = {
+        key: literal.get(key) or format_for(it, name, least_bits.get(key, 2))
+        for key, it in states.items()
+    }
+    is_plain = all(formats[key] == format_for(it, name) for key, it in states.items())
+    if not formats or (is_plain and not literal and name != "int2"):
+        return name
+    return describe_formats(formats, states)
 
 
 def describe_formats(formats: Mapping[str, str], states: Mapping[str, State]) -> str:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, cast
 
@@ -137,7 +137,15 @@ class StateEncoding:
     @functools.cached_property
     def moments_only(self) -> "StateEncoding":
         """The same without the residual and the factors, which `encode` and `decode` do not touch."""
-        return StateEncoding(self.format, describe_states(self.states))
+        return self.only(self.states)
+
+    def only(self, names: Collection[str]) -> "StateEncoding":
+        """The same for some of the states. An average needs the magnitude that it is relative to."""
+        return StateEncoding(self.format, describe_states({it: self.states[it] for it in names}))
+
+    def is_coarse(self, name: str) -> bool:
+        """Whether the state has 4 bits or fewer."""
+        return name in self.formats and self._format_of(name).bits <= 4
 
     def is_root(self, name: str) -> bool:
         """Whether the state is stored as its square root."""
@@ -206,6 +214,7 @@ class StateEncoding:
         offset: Scalar = None,
         slow: Mapping[str, SlowAverage] | None = None,
         previous: Arrays | None = None,
+        corrected: Collection[str] = (),
     ) -> dict[str, Array]:
         """Encode finite values, with a stream of dither for each or else to nearest.
 
@@ -213,7 +222,8 @@ class StateEncoding:
         The two then err together, which keeps their ratio, and so the update, more nearly right.
 
         An average in `slow` changes little in a step, and reuses its scale from the `previous`
-        arrays for as long as that fits.
+        arrays for as long as that fits. One in `corrected` is rounded to nearest, and may lose any
+        part of its value, as the caller makes up for that in the weights.
         """
         slow = slow or {}
         coded = {name: ops.where(ops.valid, values[name], 0.0) for name in self.states}
@@ -221,6 +231,7 @@ class StateEncoding:
         coded |= {name: ops.sqrt(x) for name, x in coded.items() if self.is_root(name)}
         codecs = self._codecs(offset, slow)
         noise = {name: dithers[index] if dithers else None for index, name in enumerate(coded)}
+        noise |= dict.fromkeys(corrected)
 
         # A closure that called itself would be a reference cycle, and keep these arrays alive.
         @functools.cache
@@ -238,8 +249,8 @@ class StateEncoding:
                 ratio = _ratio(ops, coded[name], divisor, added)
                 return codec.encode_again(ops, ratio, previous[f"{name}_scale"], noise[name])
             ratio = _ratio(ops, coded[name], root, added)
-            rescaled = root_codec.rescale_ratio(ops, ratio, root)
-            return codec.encode_within(ops, rescaled, ratio, noise[name])
+            adjust = root_codec.drop_ratio if name in corrected else root_codec.rescale_ratio
+            return codec.encode_within(ops, adjust(ops, ratio, root), ratio, noise[name])
 
         stored: dict[str, Array] = {}
         for name in coded:
@@ -251,6 +262,16 @@ class StateEncoding:
                 zeros = ops.zeros_like(stored[f"{name}_scale"])
                 stored[self.offsets[reference]] = zeros if offset is None else zeros + offset
         return stored
+
+    def as_stored(
+        self, ops: Ops, name: str, stored: Arrays, values: Arrays, offset: Scalar
+    ) -> Array:
+        """Return an average as `encode` has stored it, apart from the rounding of any magnitude."""
+        coded = self.codec(name).decode(ops, self._parts(name, stored))
+        if (reference := self.reference_state(name)) is None:
+            return coded
+        root = ops.sqrt(ops.where(ops.valid, values[reference], 0.0))
+        return coded * (root + offset if offset is not None and reference in self.offsets else root)
 
     def _codecs(self, offset: Scalar, slow: Mapping[str, SlowAverage]) -> dict[str, Codec]:
         """Each state's codec, with what a magnitude's has to know of the averages relative to it."""

@@ -6,7 +6,6 @@ from .adam import with_decay
 from .description import L2_PENALTY, LR, Description
 from .foreign import Foreign
 from .hyperparameters import Hyper
-from .precision import NeedsBits
 from .rule import Moments, Rule
 
 
@@ -25,9 +24,9 @@ def _check(h: Hyper) -> None:
         raise ValueError(f"rho must be in [0, 1], got {h.rho}")
 
 
-def _least_bits(h: Hyper) -> dict[str, NeedsBits]:
-    cause = "rounding errors feed back into the length of its steps, which can diverge"
-    return {"u": NeedsBits(8, cause)}
+def _least_bits(h: Hyper) -> dict[str, int]:
+    """Rounding errors feed back into the length of the steps, which in 4 bits can diverge."""
+    return {"u": 8}
 
 
 ADADELTA = Rule(

@@ -13,8 +13,8 @@ from ..quantization.formats import State
 from .description import DECOUPLED_DECAY, LR, Description
 from .foreign import Entries, Foreign
 from .hyperparameters import Hyper
-from .precision import momentum_bits
 from .rule import Moments, Rule, Term, ones
+from .sgd import decays
 
 _DEFAULTS: dict[str, Any] = {
     "lr": 1e-2, "beta2_decay": -0.8, "eps": (None, 1e-3), "d": 1.0, "weight_decay": 0.0,
@@ -105,6 +105,10 @@ def _states(h: Hyper) -> dict[str, State]:
     return momentum | (_FACTORS if h.factored else {"v": State("magnitude")})
 
 
+def _momentum_term(xp: Namespace, param: Array, grad: Array, new: Moments, h: Hyper) -> Array:
+    return new["m"]
+
+
 def _norms(h: Hyper) -> dict[str, Term]:
     return {"update": _update_term, "ones": ones} | (
         {"weights": _weights} if h.scale_parameter else {}
@@ -171,7 +175,8 @@ ADAFACTOR = Rule(
     norms=_norms,
     factors=dict.fromkeys(_FACTORS, (square, average)),
     should_factor=_should_factor,
-    least_bits=momentum_bits,
+    decays=decays,
+    linear_in={"m": _momentum_term},
     foreign=Foreign(
         "Adafactor",
         {"m": "exp_avg", "v": "variance", "row": "row_var", "column": "col_var"},

@@ -6,8 +6,7 @@ from .cautious import CAUTIOUS, cautious_norms, masked
 from .description import DECOUPLED_DECAY, L2_PENALTY, LR, Description
 from .foreign import Entries, Foreign
 from .hyperparameters import Hyper
-from .precision import NeedsBits
-from .rule import Moments, Rule
+from .rule import Moments, Rule, Term
 
 MOMENTS = {"m": State("average", relative_to="v"), "v": State("magnitude")}
 TORCH_MOMENTS = {"m": "exp_avg", "v": "exp_avg_sq"}
@@ -48,16 +47,10 @@ def decays(h: Hyper) -> dict[str, Scalar]:
     return {"m": h.betas[0], "v": h.betas[1], "vmax": 1.0}
 
 
-def least_bits(h: Hyper) -> dict[str, NeedsBits]:
-    """When 4 bits are too few for a momentum that is stored relative to √v."""
+def least_bits(h: Hyper) -> dict[str, int]:
+    """A momentum needs 8 bits if it sums the errors of many steps, or outlives the √v that scales it."""
     beta1, beta2 = h.betas[:2]
-    if beta1 > 0.97:
-        return {"m": NeedsBits(8, "rounding errors add up in a momentum with betas[0] above 0.97")}
-    if beta1 * beta1 > beta2:
-        return {
-            "m": NeedsBits(8, "with betas[0]**2 above betas[1], the momentum outlives its scale")
-        }
-    return {}
+    return {"m": 8} if beta1 > 0.97 or beta1 * beta1 > beta2 else {}
 
 
 def normalised(xp: Namespace, average: Array, new: Moments, h: Hyper, factor: Scalar) -> Array:
@@ -80,6 +73,20 @@ def moments(xp: Namespace, grad: Array, state: Moments, h: Hyper) -> dict[str, A
 def direction(xp: Namespace, new: Moments, h: Hyper, factor: Scalar) -> Array:
     """factor · m̂ / (√v̂ + eps)."""
     return normalised(xp, new["m"], new, h, factor / debias(xp, h.betas[0], h.step))
+
+
+def later_debias(current: Scalar) -> Scalar:
+    """From 1 − β₁ᵗ, about its mean over the later steps in which today's momentum takes part."""
+    return 0.4 + 0.6 * current
+
+
+def momentum_term(xp: Namespace, param: Array, grad: Array, new: Moments, h: Hyper) -> Array:
+    """The term for `linear_in`: the step that m causes."""
+    return normalised(xp, new["m"], new, h, h.lr / later_debias(debias(xp, h.betas[0], h.step)))
+
+
+def _linear_unless_cautious(h: Hyper) -> dict[str, Term]:
+    return {} if h.cautious else {"m": momentum_term}
 
 
 def decayed(xp: Namespace, param: Array, grad: Array, h: Hyper) -> tuple[Array, Array]:
@@ -125,6 +132,7 @@ ADAM = Rule(
     adam,
     states=_states,
     defaults=_DEFAULTS,
+    linear_in={"m": momentum_term},
     offset=offset,
     decays=decays,
     least_bits=least_bits,
@@ -162,6 +170,7 @@ ADAMW = Rule(
     states=_states,
     defaults={**_DEFAULTS, "weight_decay": 1e-2, "cautious": False},
     norms=cautious_norms(_momentum),
+    linear_in=_linear_unless_cautious,
     offset=offset,
     decays=decays,
     least_bits=least_bits,

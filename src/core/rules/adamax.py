@@ -1,11 +1,10 @@
 """The rule of `slimstep.Adamax`. Its v is u², so that formats store u as they store Adam's √v."""
 
 from ..arrays import Array, Namespace, Scalar
-from .adam import MOMENTS, debias, safe_eps, with_decay
+from .adam import MOMENTS, debias, later_debias, least_bits, safe_eps, with_decay
 from .description import L2_PENALTY, LR, Description
 from .foreign import Foreign
 from .hyperparameters import Hyper
-from .precision import NeedsBits
 from .rule import Moments, Rule
 
 
@@ -22,9 +21,13 @@ def _decays(h: Hyper) -> dict[str, Scalar]:
     return {"m": h.betas[0], "v": h.betas[1] * h.betas[1]}
 
 
-def _least_bits(h: Hyper) -> dict[str, NeedsBits]:
-    cause = "its maximum keeps upward roundings, which shortens steps by up to a quarter"
-    return {"v": NeedsBits(8, cause)}
+def _momentum_term(xp: Namespace, param: Array, grad: Array, new: Moments, h: Hyper) -> Array:
+    return h.lr / later_debias(debias(xp, h.betas[0], h.step)) * (new["m"] / xp.sqrt(new["v"]))
+
+
+def _least_bits(h: Hyper) -> dict[str, int]:
+    """In 4 bits, the maximum keeps upward roundings, which shortens steps by up to a quarter."""
+    return {"v": 8} | least_bits(h)
 
 
 def _import_values(xp: Namespace, values: dict[str, Array], h: Hyper) -> None:
@@ -41,6 +44,7 @@ ADAMAX = Rule(
     states=MOMENTS,
     defaults={"lr": 2e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0},
     decays=_decays,
+    linear_in={"m": _momentum_term},
     least_bits=_least_bits,
     foreign=Foreign(
         "Adamax",

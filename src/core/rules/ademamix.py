@@ -10,13 +10,13 @@ from .adam import (
     decays,
     least_bits,
     moments,
+    momentum_term,
     normalised,
     offset,
 )
 from .description import DECOUPLED_DECAY, LR, Description
 from .foreign import Entries, Foreign
 from .hyperparameters import Hyper
-from .precision import NeedsBits
 from .rule import Moments, Rule
 
 
@@ -53,8 +53,9 @@ def _check(h: Hyper) -> None:
         raise ValueError(f"t_beta3 needs the first and third of betas above 0, got {h.betas}")
 
 
-def _least_bits(h: Hyper) -> dict[str, NeedsBits]:
-    return {"slow": NeedsBits(8, "rounding errors swamp the slow momentum")} | least_bits(h)
+def _least_bits(h: Hyper) -> dict[str, int]:
+    """In 4 bits, rounding errors swamp the slow momentum."""
+    return {"slow": 8} | least_bits(h)
 
 
 def _bitsandbytes_group(group: Entries) -> Entries:
@@ -78,6 +79,7 @@ ADEMAMIX = Rule(
     check=_check,
     offset=offset,
     decays=_decays,
+    linear_in={"m": momentum_term},
     least_bits=_least_bits,
     foreign=Foreign(
         "AdEMAMix",

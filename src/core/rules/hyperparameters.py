@@ -11,6 +11,7 @@ from ..kernels.ops import Ops
 from ..quantization.corrections import find_slow_averages
 from ..quantization.formats import EMA, State, describe_states
 from ..quantization.rounding import MAX_STREAMS
+from .precision import LeastBits, bits_by_state
 
 #: The hyperparameters as attributes, with `step`, which counts from 1.
 Hyper = Any
@@ -39,6 +40,10 @@ class RuleDeclaration(Protocol):
     def offset(self) -> Callable[[Namespace, Hyper], Scalar] | None: ...
     @property
     def decays(self) -> Callable[[Hyper], Mapping[str, Scalar]] | None: ...
+    @property
+    def linear_in(self) -> Mapping[str, Any] | Callable[[Hyper], Mapping[str, Any]]: ...
+    @property
+    def least_bits(self) -> LeastBits | None: ...
 
 
 class StaticConfig(NamedTuple):
@@ -54,6 +59,10 @@ class StaticConfig(NamedTuple):
     unfactored: Any = None
     #: Whether the option `ema` is on.
     has_ema: bool = False
+    #: The averages that the rule is linear in.
+    linear: tuple[str, ...] = ()
+    #: The fewest bits that a format's name gives each state.
+    least_bits: tuple[tuple[str, int], ...] = ()
 
 
 class Hyperparameters(NamedTuple):
@@ -170,11 +179,29 @@ def _split(rule: RuleDeclaration, plain: Mapping[str, Any]) -> Hyperparameters:
             scalars |= {name: plain[name]} if name in plain else {}
         else:
             flags.append((name, plain[name]))
-    decays = rule.decays(SimpleNamespace(**plain)) if rule.decays else {}
+    h = SimpleNamespace(**plain)
+    decays = rule.decays(h) if rule.decays else {}
+    linear = {name: decays.get(name) for name in linear_terms(rule, h) if name in states}
+    for name, decay in linear.items():
+        if decay is None or states[name].kind != "average" or states[name].is_factored:
+            raise ValueError(
+                f"rule {rule.name!r}: `linear_in` has {name!r}; expected an elementwise average "
+                "with an entry in `decays`"
+            )
     initial = tuple((name, state.initial) for name, state in states.items() if state.initial)
     slow_averages = find_slow_averages(states, decays)
     static = StaticConfig(tuple(flags), describe_states(states), slow_averages, initial)
-    return Hyperparameters(static._replace(has_ema=takes_ema(rule) and "ema" in plain), scalars)
+    static = static._replace(
+        has_ema=takes_ema(rule) and "ema" in plain,
+        linear=tuple(linear),
+        least_bits=bits_by_state(states, linear, rule.least_bits(h) if rule.least_bits else {}),
+    )
+    return Hyperparameters(static, scalars)
+
+
+def linear_terms(rule: RuleDeclaration, h: Hyper) -> Mapping[str, Any]:
+    """The rule's `linear_in` under these hyperparameters."""
+    return rule.linear_in(h) if callable(rule.linear_in) else rule.linear_in
 
 
 def split_hyperparameters(rule: RuleDeclaration, values: Mapping[str, Any]) -> Hyperparameters:

@@ -8,7 +8,6 @@ from .description import L2_PENALTY, LR, Description
 from .foreign import Foreign
 from .hyperparameters import Hyper
 from .lamb import trust_norms, trust_ratio
-from .precision import momentum_bits
 from .rule import Moments, Rule
 
 
@@ -35,7 +34,8 @@ LARS = Rule(
     defaults={**sgd.DEFAULTS, "lr": 1.0, "momentum": 0.9, "trust_coefficient": 1e-3},
     check=_check,
     norms=trust_norms(_decayed),
-    least_bits=momentum_bits,
+    decays=sgd.decays,
+    linear_in={"m": sgd.momentum_term},
     foreign=Foreign(
         "LARS", incompatible="its momentum lacks the trust ratio that slimstep's LARS keeps in it"
     ),

@@ -6,7 +6,6 @@ from .cautious import CAUTIOUS, cautious_norms, masked
 from .description import DECOUPLED_DECAY, LR, Description
 from .foreign import Foreign
 from .hyperparameters import Hyper
-from .precision import NeedsBits
 from .rule import Moments, Rule
 
 
@@ -23,8 +22,9 @@ def lion(
     return param * (1 - h.lr * h.weight_decay) - h.lr * direction, {"m": m}
 
 
-def _least_bits(h: Hyper) -> dict[str, NeedsBits]:
-    return {"m": NeedsBits(8, "rounding flips the signs of many steps")}
+def _least_bits(h: Hyper) -> dict[str, int]:
+    """In 4 bits, rounding flips the signs of many steps."""
+    return {"m": 8}
 
 
 LION = Rule(

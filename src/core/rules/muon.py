@@ -10,7 +10,6 @@ from ..quantization.formats import State
 from .description import DECOUPLED_DECAY, LR, Description
 from .foreign import Foreign
 from .hyperparameters import Hyper
-from .precision import NeedsBits
 from .rule import Moments, Rule
 
 _ADJUSTMENTS = (None, "original", "match_rms_adamw")
@@ -103,8 +102,9 @@ def _check(h: Hyper) -> None:
         raise ValueError(f"stacked must be None, True or False, got {h.stacked!r}")
 
 
-def _least_bits(h: Hyper) -> dict[str, NeedsBits]:
-    return {"m": NeedsBits(8, "orthogonalisation magnifies the rounding error")}
+def _least_bits(h: Hyper) -> dict[str, int]:
+    """Orthogonalisation magnifies the rounding error."""
+    return {"m": 8}
 
 
 MUON = Rule(

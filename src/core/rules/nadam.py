@@ -2,7 +2,7 @@
 
 import math
 
-from ..arrays import Array, Namespace
+from ..arrays import Array, Namespace, Scalar
 from ..checks import as_float
 from ..quantization.formats import State
 from .adam import (
@@ -24,18 +24,24 @@ from .hyperparameters import Hyper
 from .rule import Moments, Rule
 
 
+def _mu(xp: Namespace, h: Hyper, step: Scalar) -> Scalar:
+    return h.betas[0] * (1 - 0.5 * xp.exp(math.log(0.96) * h.momentum_decay * step))
+
+
 def nadam(
     xp: Namespace, param: Array, grad: Array, state: Moments, h: Hyper
 ) -> tuple[Array, Moments]:
     param, grad = decayed(xp, param, grad, h)
     new = moments(xp, grad, state, h)
-    mu, next_mu = (
-        h.betas[0] * (1 - 0.5 * xp.exp(math.log(0.96) * h.momentum_decay * step))
-        for step in (h.step, h.step + 1)
-    )
+    mu, next_mu = _mu(xp, h, h.step), _mu(xp, h, h.step + 1)
     product = new["product"] = state["product"] * mu
     ahead = (1 - mu) / (1 - product) * grad + next_mu / (1 - product * next_mu) * new["m"]
     return param - normalised(xp, ahead, new, h, h.lr), new
+
+
+def _momentum_term(xp: Namespace, param: Array, grad: Array, new: Moments, h: Hyper) -> Array:
+    """The product of the μ vanishes within a few steps, and is left out."""
+    return normalised(xp, new["m"], new, h, h.lr * _mu(xp, h, h.step + 1))
 
 
 def _check(h: Hyper) -> None:
@@ -57,6 +63,7 @@ NADAM = Rule(
     check=_check,
     offset=offset,
     decays=decays,
+    linear_in={"m": _momentum_term},
     least_bits=least_bits,
     foreign=Foreign(
         "NAdam", TORCH_MOMENTS | {"product": "mu_product"}, corrects_bias=True, in_torch=True

@@ -1,24 +1,24 @@
-"""How a rule says that one of its states does not train well in few bits."""
+"""The fewest bits with which each of a rule's states trains like float32."""
 
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Mapping
 
-from .hyperparameters import Hyper
+from ..arrays import Scalar
 
-
-class NeedsBits(NamedTuple):
-    """The fewest bits with which a state trains like float32, and what goes wrong with fewer."""
-
-    bits: int
-    cause: str
+#: From the hyperparameters, gives the bits that states need. It may leave out those that can have 4.
+LeastBits = Callable[..., Mapping[str, int]]
 
 
-#: From the hyperparameters, gives the needs of each state that has any.
-LeastBits = Callable[[Hyper], Mapping[str, NeedsBits]]
+def momentum_bits(decay: Scalar) -> int:
+    """Return the bits for a momentum whose rounding errors are corrected for.
+
+    The longer its memory, the less a step changes it, and too coarse a code would never change.
+    """
+    return 2 if decay < 0.96 else 4 if decay <= 0.97 else 8
 
 
-def momentum_bits(h: Hyper) -> dict[str, NeedsBits]:
-    """The needs of a state m that decays by `h.momentum`."""
-    if h.momentum > 0.9:
-        return {"m": NeedsBits(8, "rounding errors add up in a momentum above 0.9")}
-    return {}
+def bits_by_state(
+    names: Collection[str], linear_decays: Mapping[str, Scalar], declared: Mapping[str, int]
+) -> tuple[tuple[str, int], ...]:
+    """Return the bits that each named state needs. Only one that a rule is linear in can have 2."""
+    usual = dict.fromkeys(names, 4) | {n: momentum_bits(x) for n, x in linear_decays.items()}
+    return tuple((name, max(usual[name], declared.get(name, 0))) for name in names)

@@ -13,6 +13,7 @@ from .adam import (
     direction,
     least_bits,
     moments,
+    momentum_term,
     safe_eps,
 )
 from .description import LR, Description
@@ -26,12 +27,21 @@ def radam(
 ) -> tuple[Array, Moments]:
     param, grad = decayed(xp, param, grad, h)
     new = moments(xp, grad, state, h)
-    beta2_debias, limit = debias(xp, h.betas[1], h.step), 2 / (1 - h.betas[1]) - 1
-    # The length of the simple moving average that has the variance of v.
-    length = limit - 2 * h.step * (1 - beta2_debias) / beta2_debias
-    rectifier = xp.sqrt(_precision(xp, length) / _precision(xp, limit))
+    length, rectifier = _rectification(xp, h)
     plain = h.lr / debias(xp, h.betas[0], h.step) * new["m"]
     return param - xp.where(length > 5, direction(xp, new, h, h.lr * rectifier), plain), new
+
+
+def _momentum_term(xp: Namespace, param: Array, grad: Array, new: Moments, h: Hyper) -> Array:
+    """Most of a momentum's effect comes after the five steps that are not rectified."""
+    return _rectification(xp, h)[1] * momentum_term(xp, param, grad, new, h)
+
+
+def _rectification(xp: Namespace, h: Hyper) -> tuple[Scalar, Scalar]:
+    """The length of the simple moving average that has the variance of v, and the factor r."""
+    beta2_debias, limit = debias(xp, h.betas[1], h.step), 2 / (1 - h.betas[1]) - 1
+    length = limit - 2 * h.step * (1 - beta2_debias) / beta2_debias
+    return length, xp.sqrt(_precision(xp, length) / _precision(xp, limit))
 
 
 def _precision(xp: Namespace, length: Scalar) -> Scalar:
@@ -57,6 +67,7 @@ RADAM = Rule(
     },
     offset=_offset,
     decays=decays,
+    linear_in={"m": _momentum_term},
     least_bits=least_bits,
     foreign=Foreign("RAdam", TORCH_MOMENTS, corrects_bias=True, in_torch=True),
     doc=Description(

@@ -10,7 +10,6 @@ from .adam import safe_eps, with_decay
 from .description import L2_PENALTY, LR, Description
 from .foreign import Entries, Foreign
 from .hyperparameters import Hyper
-from .precision import momentum_bits
 from .rule import Moments, Rule
 
 
@@ -42,6 +41,10 @@ def _states(h: Hyper) -> dict[str, State]:
 
 def _decays(h: Hyper) -> dict[str, Scalar]:
     return {"v": h.alpha, "mean": h.alpha, "m": h.momentum}
+
+
+def _momentum_term(xp: Namespace, param: Array, grad: Array, new: Moments, h: Hyper) -> Array:
+    return h.lr * new["m"]
 
 
 def _check(h: Hyper) -> None:
@@ -81,7 +84,7 @@ RMSPROP = Rule(
     },
     check=_check,
     decays=_decays,
-    least_bits=momentum_bits,
+    linear_in={"m": _momentum_term},
     foreign=Foreign(
         "RMSprop",
         {"v": "square_avg", "mean": "grad_avg", "m": "momentum_buffer"},

@@ -60,6 +60,11 @@ class Rule:
     low-bit formats correct the long-run errors of slow averages, and of a running maximum ("vmax"
     for a state "v").
 
+    `linear_in` declares that the step is linear in an average that `decays` has, such as momentum.
+    It maps the state's name to a term of the new states: the part of the step that is proportional
+    to that one, such as `h.lr * state["m"]`. The state can then have 2 bits, as the weights are
+    corrected for its rounding errors. It may be a function of the flags in `h`.
+
     `lead_state`, `least_bits`, `foreign` and `doc` serve the built-in rules, and may change in any
     release.
     """
@@ -74,6 +79,9 @@ class Rule:
     matrix: tuple[Term, Callable[[Namespace, Array, Hyper], Array]] | None = None
     offset: Callable[[Namespace, Hyper], Scalar] | None = None
     decays: Callable[[Hyper], Mapping[str, Scalar]] | None = None
+    linear_in: Mapping[str, Term] | Callable[[Hyper], Mapping[str, Term]] = field(
+        default_factory=dict
+    )
     as_matrices: Callable[[tuple[int, ...], Hyper], tuple[int, int] | None] | None = None
     factors: Mapping[str, tuple[Term, FactorFunction]] = field(default_factory=dict)
     should_factor: Callable[[tuple[int, ...], Hyper], bool] | None = None

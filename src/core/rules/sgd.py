@@ -1,12 +1,11 @@
 """The rule of `slimstep.SGD`, and the momentum that LARS shares."""
 
-from ..arrays import Array, Namespace
+from ..arrays import Array, Namespace, Scalar
 from ..quantization.formats import State
 from .adam import with_decay
 from .description import L2_PENALTY, LR, Description
 from .foreign import Entries, Foreign
 from .hyperparameters import Hyper
-from .precision import momentum_bits
 from .rule import Moments, Rule
 
 
@@ -30,6 +29,15 @@ def states(h: Hyper) -> dict[str, State]:
     return {"m": State("average")} if h.momentum else {}
 
 
+def decays(h: Hyper) -> dict[str, Scalar]:
+    return {"m": h.momentum}
+
+
+def momentum_term(xp: Namespace, param: Array, grad: Array, new: Moments, h: Hyper) -> Array:
+    """The term for `linear_in`: the step that m causes."""
+    return (h.lr * h.momentum if h.nesterov else h.lr) * new["m"]
+
+
 def check(h: Hyper) -> None:
     if h.nesterov and (h.momentum == 0 or h.dampening != 0):
         raise ValueError("nesterov needs momentum above 0 and dampening of 0")
@@ -47,7 +55,8 @@ SGD = Rule(
     states=states,
     defaults=DEFAULTS,
     check=check,
-    least_bits=momentum_bits,
+    decays=decays,
+    linear_in={"m": momentum_term},
     foreign=Foreign(
         "SGD",
         {"m": "momentum_buffer"},

@@ -103,9 +103,10 @@ def state_layout(
     """
     whole, size = (shard.whole, shard.size) if shard else (param, math.prod(shape))
     whole_shape = tuple(shard.whole.shape) if shard else shape
-    description = static_for(rule, static, whole_shape).states
-    description = with_ema(description) if static.has_ema else description
-    format = config.format(name, whole, size, dtype == "float64", parse_states(description))
+    own = static_for(rule, static, whole_shape)
+    description = with_ema(own.states) if static.has_ema else own.states
+    states, least_bits = parse_states(description), dict(own.least_bits)
+    format = config.format(name, whole, size, dtype == "float64", states, least_bits)
     sharded = shard is not None and shard.process_group is not None
     if isinstance(format, Sparse) and (sharded or not allows_sparse(rule, static)):
         subject = "a sharded parameter" if sharded else rule.name

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Hashable
 
-from ..errors import warn_once
 from ..locks import fork_safe_lock
 from .capture import CapturedSteps
 from .inputs import StepInputs
@@ -19,8 +18,6 @@ class Engine:
         self.lock = lock or fork_safe_lock()
         self._captured, self._streak = CapturedSteps(), NonFiniteStreak()
         self.reset(step_count)
-        #: The warnings of unsafe formats given so far.
-        self.warned: set[str] = set()
 
     def reset(self, step_count: int) -> None:
         """Start again from this count, as after loading a checkpoint."""
@@ -57,7 +54,6 @@ class Engine:
                 self._captured.invalidate()
                 context = plan.gather(inputs)
                 assert context, "the arrays changed while their step was being planned"
-            warn_once(plan.unsafe_format_warnings(inputs), self.warned)
             with context.signals:
                 plan.run(context)
                 report = StepReport(

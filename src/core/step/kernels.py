@@ -12,11 +12,12 @@ from ..kernels.ops import Ops
 from ..quantization.corrections import StateUpdate
 from ..quantization.formats import EMA
 from ..quantization.gradients import ArrayGradient, GradientEncoding
+from ..quantization.momentum import later_steps
 from ..quantization.rounding import TICKS, Dither
 from ..quantization.state_encoding import StateEncoding
 from ..quantization.weights import WeightEncoding
 from ..rules.ema import update_ema
-from ..rules.hyperparameters import Hyper, StaticConfig, hyper_view
+from ..rules.hyperparameters import Hyper, StaticConfig, hyper_view, linear_terms
 from ..rules.rule import FactorFunction, Moments, Rule, Term, norm_terms
 
 Inputs = Mapping[str, Array]
@@ -86,15 +87,19 @@ def _step(spec: StepSpec, ops: Ops, inputs: Inputs, scalars: Scalars) -> dict[st
     param, grad, old, h = spec.operands(ops, inputs, scalars)
     h.norms = {name: _norm(spec, ops, name, scalars) for name in spec.norms}
     h.matrix = inputs.get("matrix")
-    new_param, new = rule.update(ops, param, grad, old, h)
+    new_param, computed = rule.update(ops, param, grad, old, h)
     old = {name: old[name] for name in encoding.rule_states}
-    if new.keys() != old.keys():
+    if computed.keys() != old.keys():
         raise ValueError(
-            f"rule {rule.name!r} returned the states {list(new)}; expected {list(old)}"
+            f"rule {rule.name!r} returned the states {list(computed)}; expected {list(old)}"
         )
-    new = {name: ops.convert(value, encoding.dtype) for name, value in new.items()}
+    new = {name: ops.convert(value, encoding.dtype) for name, value in computed.items()}
 
-    checks = [grad * grad, spec.weights.overflow_check(new_param)]
+    # Zero is a level of every code, so no rounding error is larger than the momentum itself.
+    gains, farthest = _error_gains(spec, ops, param, grad, computed, h), new_param
+    for name, gain in gains.items():
+        farthest = ops.abs(farthest) + ops.abs(gain) * ops.abs(computed[name])
+    checks = [grad * grad, spec.weights.overflow_check(farthest)]
     # A scalar state advances even where elements of its block are masked.
     scalar_states = {
         name: ops.zeros_like(inputs[name]) + new.pop(name) for name in encoding.scalars
@@ -104,20 +109,39 @@ def _step(spec: StepSpec, ops: Ops, inputs: Inputs, scalars: Scalars) -> dict[st
 
     # The average's stream comes last, so that keeping one changes no other rounding.
     dithers = Dither.streams(ops, h.step % TICKS, encoding.block, len(encoding.states) + 1)
-    weights = spec.weights.encode(ops, new_param, dithers.pop(len(old)))
-    if EMA in encoding.states:
-        old[EMA] = ops.convert(encoding.decode(ops, inputs)[EMA], spec.compute_dtype)
-        change = spec.weights.decode(ops, weights) - param
-        new[EMA] = ops.convert(update_ema(old[EMA], change, scalars["ema"]), encoding.dtype)
+    for_weights = dithers.pop(len(old))
     old = {name: ops.convert(value, encoding.dtype) for name, value in old.items()}
     new = {name: ops.where(finite, new[name], old[name]) for name in new} | scalar_states
     offset, decays = h.offset if rule.offset else None, rule.decays(h) if rule.decays else {}
-    grad = ops.convert(grad, encoding.dtype)
-    update = StateUpdate(ops, encoding, inputs, old, grad, h.step, decays, offset)
+    grad, own = ops.convert(grad, encoding.dtype), encoding.only(old)
+    update = StateUpdate(ops, own, inputs, old, grad, h.step, decays, offset, list(gains))
+    stored, errors = update.encode(new, spec.static.slow_averages, dithers)
+    for name, error in errors.items():
+        new_param = new_param + gains[name] * ops.convert(error, spec.compute_dtype)
+    weights = spec.weights.encode(ops, new_param, for_weights)
+    if EMA in encoding.states:
+        average = encoding.only([EMA])
+        lag = average.decode(ops, inputs)[EMA]
+        change = spec.weights.decode(ops, weights) - param
+        new_lag = update_ema(ops.convert(lag, spec.compute_dtype), change, scalars["ema"])
+        new_lag = ops.where(finite, ops.convert(new_lag, encoding.dtype), lag)
+        stored |= average.encode(ops, {EMA: new_lag}, dithers[-1:])
     return {
         **{name: ops.where(finite, value, inputs[name]) for name, value in weights.items()},
         "nonfinite": ops.where(ops.valid, ops.where(finite, 0.0, 1.0), 0.0),
-        **update.encode(new, spec.static.slow_averages, dithers),
+        **stored,
+    }
+
+
+def _error_gains(
+    spec: StepSpec, ops: Ops, param: Array, grad: Array, new: Moments, h: Hyper
+) -> dict[str, Array]:
+    """Return, for each corrected momentum, how far a unit of it lowers the weight in later steps."""
+    rule, terms = spec.rule, linear_terms(spec.rule, h)
+    return {
+        name: terms[name](ops, param, grad, {**new, name: later_steps(ops, decay)}, h)
+        for name, decay in (rule.decays(h) if rule.decays else {}).items()
+        if name in spec.static.linear and spec.state.is_coarse(name)
     }
 
 

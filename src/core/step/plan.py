@@ -16,7 +16,6 @@ from ..kernels.ops import is_number
 from ..rules import RULES
 from ..rules.hyperparameters import Hyperparameters
 from ..rules.rule import check_elementwise
-from ..rules.safety import MAYBE_UNSAFE, unsafe_format_warnings
 from ..runtime.device import Device
 from ..runtime.executor import Scalars
 from ..runtime.memory import WrittenMemory, check_disjoint
@@ -148,12 +147,6 @@ class Plan:
         self._outsiders = [index for index in range(len(inputs.names)) if index not in members]
         self._converted = {index: it for index, it in members.items() if it.converts}
         self.buckets = buckets = _buckets(inputs, members)
-        self._maybe_unsafe = [
-            (group, it.spec)
-            for it in buckets
-            if it.spec.state.format in MAYBE_UNSAFE
-            for group in set(it.groups)
-        ]
         self._control = control = choose_control(inputs, self.mode, buckets)
         self.backend = "+".join(sorted({it.device.name for it in buckets}))
         self.fused = all(it.fused for it in buckets) and not all(it.empty for it in buckets)
@@ -190,14 +183,6 @@ class Plan:
     def is_complete(self) -> bool:
         """False if its first step was skipped or failed, before any state was prepared."""
         return bool(self._update_stages)
-
-    def unsafe_format_warnings(self, inputs: StepInputs) -> set[str]:
-        """A message for each reason why some parameter's format is unsafe at this step."""
-        messages = set()
-        for group, spec in self._maybe_unsafe:
-            hyper = Hyperparameters(spec.static, inputs.scalars[group])
-            messages |= unsafe_format_warnings(spec.rule, hyper, {spec.state.format})
-        return messages
 
     def gather(self, inputs: StepInputs) -> StepContext | None:
         """Return this step's operands, or None if the inputs no longer match the plan."""

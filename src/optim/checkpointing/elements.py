@@ -18,7 +18,7 @@ from ...core.state.layout import StateLayout, array_specs
 from ...core.state.param_state import ParamState
 
 #: Values in the other formats are encoded again without loss.
-_CARRIED = ("int8", "int4")
+_CARRIED = ("int8", "int4", "int2")
 _BITS = 12
 _TINY = torch.finfo(torch.float32).tiny
 
