@@ -7,7 +7,15 @@ import pytest
 
 from slimstep.conformance import oracle, test_rules
 from slimstep.conformance.subject import SPACING, relative_error, rounded
-from slimstep.conformance.test_rules import ROUNDING, STEPS, reference, worst_window
+from slimstep.conformance.test_rules import (
+    ROUNDING,
+    STEPS,
+    assert_sum_follows_the_oracle,
+    has_corrected_momentum,
+    reference,
+    summed_options,
+    worst_window,
+)
 from slimstep.core.rules.hyperparameters import default_hyperparameters, split_hyperparameters
 from slimstep.core.rules.rule import static_for
 
@@ -39,10 +47,16 @@ def slim():
 
 
 def test_from_rule(subject, cell, rng, jax, slim):
-    """Each step is the oracle's, from the moments that the state decodes to."""
+    """Each step is the oracle's, from the moments that the state decodes to.
+
+    Where the weights are corrected for rounding, the oracle judges their sum over many steps.
+    """
     rule, options = cell.kind.rule, dict(cell.options)
     if "ns_dtype" in rule.defaults and cell.dtype != "float64":
         options["ns_dtype"] = "float32"
+    is_corrected = has_corrected_momentum(cell)
+    if is_corrected:
+        options = summed_options(cell)
     plain = cell.kind(**options)
     hyper = split_hyperparameters(rule, default_hyperparameters(rule) | options)
     states = static_for(rule, hyper.static, SHAPE).states
@@ -69,12 +83,22 @@ def test_from_rule(subject, cell, rng, jax, slim):
             allowed = (1e-3 if rule.matrix else 1e-4) * (change + change.mean())
             allowed += 1.5 * SPACING[cell.dtype] * size + 1e-7 * (cell.dtype == "float16")
             allowed += 0.5 * SPACING[cell.dtype] * change  # The update has the gradient's dtype.
-            assert np.all(np.abs(subject.get(param) - expected) <= allowed), f"after step {t}"
+            is_near = np.all(np.abs(subject.get(param) - expected) <= allowed)
+            assert is_near or is_corrected, f"after step {t}"
             for name, x in new.items():
                 is_square = np.all(expected_state[name] >= 0) and np.all(x >= 0)
                 pair = [np.sqrt(it) if is_square else it for it in (x, expected_state[name])]
                 assert worst_window(*pair) <= ROUNDING[cell.format], f"{name} after step {t}"
             old = new
+        if is_corrected:
+
+            def advance(param, grad):
+                nonlocal state
+                param, state, _ = step(param, state, grad)
+                return param
+
+            state = tx.init(param)
+            assert_sum_follows_the_oracle(subject, cell, rng, advance, SHAPE)
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

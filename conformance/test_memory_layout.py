@@ -22,10 +22,8 @@ def test_ragged_sizes_stay_inside_their_buffers(subject, format, offset, rng):
         expected = np.full(grad.size + 200, 7.0)
         expected[offset : offset + grad.size] = oracle.trained(7.0, [grad], lr=0.1)
         np.testing.assert_allclose(subject.get(buffer), expected, rtol=1e-6)
-    least = {"fp32": 0, "fp16": 0.49, "bf16": 0.49, "int8": 0.73, "int4": 0.85, "int2": 0.88}[
-        format
-    ]
-    assert optimizer.memory_savings_vs_fp32() >= least
+    least = {"fp32": 0, "fp16": 0.49, "bf16": 0.49, "int8": 0.73, "int4": 0.85, "int2": 0.88}
+    assert optimizer.memory_savings_vs_fp32() >= least[format]
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -120,23 +120,28 @@ def worst_window(got, expected):
     return max(map(relative_error, *windows))
 
 
-def has_corrected_momentum(optimizer, cell):
-    h = {name: getattr(optimizer, name) for name in default_hyperparameters(optimizer.rule)}
-    static = split_hyperparameters(optimizer.rule, h).static
+def has_corrected_momentum(cell):
+    rule = cell.kind.rule
+    static = split_hyperparameters(rule, default_hyperparameters(rule) | cell.options).static
     has_few_bits = any(dict(static.least_bits)[name] <= 4 for name in static.linear)
     return has_few_bits and cell.format in ("int4", "int2")
 
 
-def assert_sum_follows_the_oracle(subject, cell, rng):
-    """From small weights, which round finely, and with no weight decay to hide errors."""
-    options = cell.options and cell.options | {"lr": 0.005, "weight_decay": 0.0}
-    optimizer = subject.optimizer(cell.kind, state=cell.format, **options)
-    start = expected = rounded(0.01 * rng.normal(size=(8, 128)), cell.dtype)
-    param, state = subject.put(start, cell.dtype), None
+def summed_options(cell):
+    """Without weight decay, which would hide errors. A user's rule keeps its defaults."""
+    return cell.options | {"lr": 0.005, "weight_decay": 0.0} if cell.options else {}
+
+
+def assert_sum_follows_the_oracle(subject, cell, rng, step, shape):
+    """`step(param, grad)` is a new optimizer's. The weights start small, so that they round finely."""
+    start = expected = rounded(0.01 * rng.normal(size=shape), cell.dtype)
+    param, optimizer = subject.put(start, cell.dtype), cell.kind(**summed_options(cell))
+    rule = cell.kind.rule
+    static = split_hyperparameters(rule, default_hyperparameters(rule) | cell.options).static
+    state = dict.fromkeys(parse_states(static.states), 0.0)
     for t in range(1, SUMMED_STEPS + 1):
-        grad = rounded(rng.normal(1, 1, start.shape), cell.dtype)
-        param = optimizer.step(param, subject.put(grad, cell.dtype))
-        state = state or {name: 0 * subject.get(x) for name, x in optimizer.moments().items()}
+        grad = rounded(rng.normal(1, 1, shape), cell.dtype)
+        param = step(param, subject.put(grad, cell.dtype))
         expected, state = reference(optimizer, expected, grad, state, t)
     assert relative_error(subject.get(param) - start, expected - start) < SUM_ERROR
 
@@ -163,9 +168,10 @@ def test_step(subject, cell, rng):
     can_factor = subject.backend.compile_factored is not None
     must_fuse = subject.fused and (can_factor or not cell.kind.rule.factors)
 
-    is_corrected = has_corrected_momentum(optimizer, cell)
+    is_corrected = has_corrected_momentum(cell)
     if is_corrected:
-        assert_sum_follows_the_oracle(subject, cell, rng)
+        fresh = subject.optimizer(cell.kind, state=cell.format, **summed_options(cell))
+        assert_sum_follows_the_oracle(subject, cell, rng, fresh.step, (8, 128))
 
     def moments(of, name, get=subject.get):
         return {part: get(x) for part, x in of.moments(name).items()}

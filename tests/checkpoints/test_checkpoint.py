@@ -27,6 +27,7 @@ FORMATS = {
     "bf16": "bf16",
     "int8": "int8",
     "int4": "int4",
+    "int2": "int2",
     "sparse": ss.Sparse(),
 }
 GRADS = np.random.default_rng(0).standard_normal((8, 3, 101), "f") * (np.arange(101) % 5 > 0)
@@ -85,14 +86,14 @@ def test_loading_converts(source, target):
     first, optimizer = trained(FORMATS[source])[0], ss.AdamW(state=FORMATS[target], min_size=0)
     optimizer.load_state_dict(first.state_dict())
     assert optimizer.state_dict()["parameters"]["w"]["format"] == target
-    error = {"fp16": 1e-3, "bf16": 4e-3, "int8": 0.02, "int4": 0.3}.get(target, 0)
+    error = {"fp16": 1e-3, "bf16": 4e-3, "int8": 0.02, "int4": 0.3, "int2": 0.6}.get(target, 0)
     for name, expected in first.moments("w").items():
         assert np.linalg.norm(optimizer.moments("w")[name] - expected) <= error * np.linalg.norm(
             expected
         )
 
 
-@pytest.mark.parametrize("format", [*FORMATS, "fp64"])
+@pytest.mark.parametrize("format", sorted(FORMATS.keys() - {"int2"} | {"fp64"}))
 def test_version_1_files_still_open(format, root):
     """The fixtures are never written again. moments.npz holds what each decoded to when made."""
     optimizer = ss.AdamW(state=FORMATS.get(format, "fp32"), min_size=0)
@@ -117,6 +118,18 @@ def test_version_1_momentum_codes(format, octaves):
         codes = (np.stack([codes & 15, codes >> 4], 1).ravel()[:101] ^ 8) - 8
     size = (np.abs(codes) * (octaves * 2**23 // top) + (127 << 23)).astype("i").view("f") - 1
     np.testing.assert_allclose(optimizer.moments()["m"], np.sign(codes) * size * state["m_scale"])
+
+
+def test_two_bit_codes():
+    """They decode as docs/checkpoints.md says."""
+    optimizer = ss.SGD(momentum=0.9, state="int2", min_size=0)
+    optimizer.step(np.zeros(303, "f"), GRADS[0].ravel())
+    state, at = optimizer.state_dict()["parameters"]["param"], np.arange(303)
+    codes = (((state["m"].astype("i")[at // 4] >> (at % 4 * 2)) & 3) ^ 2) - 2
+    assert set(codes) == {-1, 0, 1}
+    np.testing.assert_array_equal(
+        optimizer.moments()["m"], codes * state["m_scale"].view("f")[at // 128]
+    )
 
 
 @pytest.mark.parametrize("format", ["int8", "int4"])

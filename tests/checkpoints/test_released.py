@@ -47,6 +47,8 @@ def test_a_pickled_optimizer_goes_on(case):
     assert optimizer.last_step.grad_norm > optimizer.max_grad_norm == 9
     assert (optimizer.last_step.skipped, optimizer.last_step.nonfinite) == (False, 0)
     assert_same_moments(f"plain/{case}", optimizer.moments)
+    if "int4" in case:  # The release's step had no correction for rounding, and float32's has none.
+        optimizer.state = "fp32"
     assert_same_step(f"plain/{case}", optimizer.step(params, arrays(STEPS + 1)).values())
 
 
@@ -54,9 +56,11 @@ def assert_torch_goes_on(case, optimizer):
     assert (optimizer.step_count, optimizer.param_groups[0]["lr"]) == (STEPS, LR)
     assert_same_moments(f"torch/{case}", optimizer.moments)
     size = optimizer.memory_usage()
+    if "int4" in case:
+        optimizer.param_groups[0]["state"] = "fp32"
     released.torch_step(optimizer, STEPS + 1)
     assert_same_step(f"torch/{case}", [x.detach() for x in optimizer.param_groups[0]["params"]])
-    assert case == "adamw-sparse" or optimizer.memory_usage() == size
+    assert case == "adamw-sparse" or "int4" in case or optimizer.memory_usage() == size
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -70,6 +74,8 @@ def test_a_pickled_torch_optimizer_goes_on(case):
 def test_a_torch_state_dict_loads(case):
     state_dict, weights = torch.load(FOLDER / "state_dicts.pt", weights_only=True)[case]
     kind, state, _ = CASES[case]
+    if case == "ademamix-int4":  # The name now gives `slow` 8 bits.
+        state = dict.fromkeys(["m", "v", "slow"], "int4")
     params = [(name, torch.nn.Parameter(x)) for name, x in weights.items()]
     optimizer = getattr(slimstep.optim, kind)(params, state=state, min_size=0, max_grad_norm=9.0)
     optimizer.load_state_dict(state_dict)

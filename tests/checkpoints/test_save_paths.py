@@ -20,7 +20,9 @@ def run(request):
     return stepped(request.param)
 
 
-@pytest.mark.parametrize("state", ["fp32", "fp16", "bf16", "int8", "int4", ss.Sparse()], ids=str)
+@pytest.mark.parametrize(
+    "state", ["fp32", "fp16", "bf16", "int8", "int4", "int2", ss.Sparse()], ids=str
+)
 def test_the_safetensors_library_reads_what_is_written_in_pieces(state, rng, tmp_path, monkeypatch):
     monkeypatch.setattr(safetensors_writer, "PIECE_BYTES", 40)
     params = {"odd": np.ones(301, "f"), 'é/"': np.ones((3, 5), "f"), "empty": np.ones(0, "f")}

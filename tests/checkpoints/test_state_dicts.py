@@ -91,7 +91,7 @@ def test_int4_scales_that_lost_their_zero_points_are_refused():
 
 
 @settings(max_examples=25)
-@given(st.sampled_from(["int8", "int4"]), st.integers(1, 700), st.integers(-20, 10))
+@given(st.sampled_from(["int8", "int4", "int2"]), st.integers(1, 700), st.integers(-20, 10))
 def test_floats_carry_their_codes(format, size, power):
     model, optimizer = make(shapes=[(size,)], state=format)
     model[0].grad = 2.0**power * torch.arange(size).sin() * (torch.arange(size) % 7 > 0)

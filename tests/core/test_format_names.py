@@ -96,6 +96,23 @@ def test_stored_int4_state_is_widened_where_the_name_now_means_more():
     assert bits(new.memory_usage()) == 8
 
 
+def test_a_resume_keeps_the_format_that_the_checkpoints_hyperparameters_need():
+    """It must not pass through the narrower one that the constructor's would have."""
+    grad = np.random.default_rng(0).standard_normal(SHAPE, "float32")
+    param = torch.zeros(SHAPE, requires_grad=True)
+    param.grad = torch.from_numpy(grad)
+    for kind, arguments, operands in (
+        (ss.AdamW2bit, (), (0 * grad, grad)),
+        (slimstep.optim.AdamW2bit, ([param],), ()),
+    ):
+        old, new = kind(*arguments, betas=(0.99, 0.999), **PORTABLE), kind(*arguments, **PORTABLE)
+        old.step(*operands), old.step(*operands)
+        new.load_state_dict(old.state_dict())
+        assert new.memory_usage() == old.memory_usage()
+        moments = [it.moments(*arguments and [param])["m"] for it in (old, new)]
+        np.testing.assert_array_equal(*moments)
+
+
 def heavy_ball(xp, param, grad, state, h):
     m = h.beta * state["m"] + grad
     return param - h.lr * m, {"m": m}

@@ -14,7 +14,7 @@ from slimstep.core.elements import ELEMENTS
 from slimstep.core.kernels.ops import Ops, float_from_bits, float_to_bits
 from slimstep.core.quantization.rounding import Dither, round_to_16_bits
 
-FORMATS = ["fp32", "fp16", "bf16", "int8", "int4"]
+FORMATS = ["fp32", "fp16", "bf16", "int8", "int4", "int2"]
 finite = st.floats(width=32, allow_nan=False, allow_infinity=False)
 vectors = hnp.arrays("f", st.integers(1, 600), elements=finite)
 

@@ -15,7 +15,9 @@ STEPS = 1500
 #: Regimes whose blocks span so many octaves that coarse levels miss the targets; docs/benchmarks.md
 #: says how. They get bounds just above the measured error, bias in length, and largest step.
 WIDE = {"log-normal", "spread", "growing log-normal", "falls by 10"}
-WIDE_BOUNDS = {"int8": (0.12, 0.06, 1.5), "int4": (0.75, 0.22, 3.0)}
+WIDE_BOUNDS = (0.12, 0.06, 1.5)
+#: The same for int4 and int2, which are judged by the error of a sum and by the bias in its travel.
+WIDE_SUM_BOUNDS = (0.8, 0.25)
 
 
 def replay(kind, options, formats, names=None, steps=STEPS):
@@ -34,21 +36,22 @@ def replay(kind, options, formats, names=None, steps=STEPS):
     ],
 )
 def test_every_regime_stays_within_its_bounds(kind, options):
-    for format, by_regime in replay(kind, options, ["int8", "int4"]).items():
+    for format, by_regime in replay(kind, options, ["int8", "int4", "int2"]).items():
         for regime, x in by_regime.items():
             if regime not in WIDE:
                 assert not regimes.missed_targets(x, format), (format, regime)
                 continue
-            bounds = WIDE_BOUNDS[format]
-            if options.get("amsgrad") and (format, regime) == ("int4", "falls by 10"):
-                bounds = 0.95, 0.65, 3.0  # The maximum forgets the part that was taken for noise.
-            worst = x.error.max(), np.abs(x.length - 1).max(), x.largest
+            bounds, worst = WIDE_BOUNDS, (x.error.max(), np.abs(x.length - 1).max(), x.largest)
+            if format != "int8":
+                bounds, worst = WIDE_SUM_BOUNDS, (x.sum_error.max(), np.abs(x.travel - 1).max())
+                if options.get("amsgrad") and regime == "falls by 10":
+                    bounds = 0.95, 0.65  # The maximum forgets the part that was taken for noise.
             assert np.all(np.less(worst, bounds)), (format, regime, worst)
 
 
 def test_a_rule_that_declares_no_decays_is_guarded_against_dead_elements():
     class Undeclared(ss.Optimizer):
-        rule = dataclasses.replace(ss.AdEMAMix.rule, decays=None)
+        rule = dataclasses.replace(ss.AdEMAMix.rule, decays=None, linear_in={})
 
     result = replay(Undeclared, {"betas": (0.5, 0.98, 0.998)}, ["int8"], ["a few die"])
     assert not regimes.missed_targets(result["int8"]["a few die"], "int8")

@@ -142,7 +142,8 @@ def test_every_register_width_gives_the_same_bits(python):
 import hashlib, itertools, numpy, slimstep, sys
 from slimstep.backends.cpu.target import Target
 Target.register = int(sys.argv[1])
-for state, kind in itertools.product(("int8", "int4"), (slimstep.AdamW, slimstep.Lion)):
+cases = itertools.product(("int8", {"m": "int4"}), (slimstep.AdamW4bit, slimstep.Lion))
+for state, kind in [*cases, ("int2", slimstep.AdamW)]:
     param, *grads = numpy.random.default_rng(0).standard_normal((4, 70001), "f")
     optimizer = kind(state=state, max_grad_norm=1.0)
     print([hashlib.md5(optimizer.step(param, grad)).hexdigest() for grad in grads])

@@ -142,7 +142,12 @@ def test_an_empty_log_leaves_pythons_shared_bytes_alone(monkeypatch):
 
 @pytest.mark.parametrize(
     ("state", "dtype", "most_instructions"),
-    [("int8", "float32", 75), ("int8", "bfloat16", 82), ("int4", "bfloat16", 113)],
+    [
+        ("int8", "float32", 75),
+        ("int8", "bfloat16", 82),
+        ("int4", "bfloat16", 114),
+        ("int2", "bfloat16", 114),
+    ],
 )
 def test_the_fast_loop_stays_within_its_budget(root, state, dtype, most_instructions):
     machine_code = SimpleNamespace(**runpy.run_path(root / "benchmarks" / "machine_code.py"))

@@ -111,9 +111,10 @@ def test_float32_state_is_optax_from_the_start_and_after_a_switch(name, argument
     ("name", "arguments", "state", "size", "limit"),
     [
         ("adamw", {}, "int8", 2.1, 0.015),
-        ("adamw", {}, "int4", 1.1, 0.25),
+        ("lamb", {}, "int2", 1.1, 0.25),
+        ("lion", {}, "int2", 1.1, 0.2),
         ("adamw", {}, "bf16", 4, 0.01),
-        ("adamw", {}, {"m": "int4"}, 1.6, 0.25),
+        ("lamb", {}, {"m": "int4"}, 1.6, 0.25),
         ("rmsprop", {"momentum": 0.9}, {"m": "bf16", "v": "int8"}, 3.1, 0.01),
         ("amsgrad", {}, "fp16", 6.1, 1e-3),
         ("ademamix", {}, "int8", 3.1, 0.015),
@@ -131,6 +132,35 @@ def test_compressed_state_is_small_and_follows_optax(name, arguments, state, siz
     _, final, got = run(jax.jit(ours.update), start, ours.init(start), grads)
     assert 1e-5 < error(got, run(theirs.update, start, theirs.init(start), grads)[2]) < limit
     assert sum(x.nbytes for x in jax.tree.leaves(final) if x.ndim) <= size * start.size
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "state", "shape", "limit"),
+    [
+        ("adamw", {}, "int4", (16, 256), 0.1),
+        ("adamw", {}, "int2", (16, 262), 0.1),  # Its blocks do not fill whole bytes.
+        ("adamw", {"nesterov": True}, "int2", (2048, 2), 0.1),
+        ("amsgrad", {}, "int2", (16, 256), 0.15),
+        ("radam", {}, "int2", (16, 256), 0.15),
+        ("adamax", {}, "int2", (16, 256), 0.1),
+        ("ademamix", {}, "int2", (16, 256), 0.1),
+        ("sgd", {"momentum": 0.8, "nesterov": True}, "int2", (16, 256), 1e-4),
+        ("adafactor", {"momentum": 0.8, "min_dim_size_to_factor": 8}, "int2", (16, 256), 1e-4),
+    ],
+)
+def test_corrected_momentum_sums_to_optaxs_updates(name, arguments, state, shape, limit):
+    """The gradients stop after 60 steps, so that all momentum runs out."""
+    start, *grads = np.random.default_rng(0).normal(1, 1, (61, *shape)).astype("f")
+    grads = np.stack([*grads, *[0 * start] * 60])
+
+    def travel(tx):
+        def step(current, grad):
+            return tx.update(grad, current, start)[::-1]
+
+        return jax.lax.scan(step, tx.init(start), grads)[1].sum(axis=0)
+
+    ours = getattr(slimstep.jax, name)(0.01, **arguments, state=state)
+    assert error(travel(ours), travel(optaxs(name)(0.01, **arguments))) < limit
 
 
 def test_a_switch_to_int8_inside_wrappers():

@@ -68,7 +68,12 @@ def test_the_loop_visits_each_block_once(rng, shape, devices):
 
 
 @pytest.mark.parametrize(
-    ("shape", "state", "dtype"), [((16, 1024), "int8", "float32"), ((64, 304), "int4", "bfloat16")]
+    ("shape", "state", "dtype"),
+    [
+        ((16, 1024), "int8", "float32"),
+        ((64, 304), "int4", "bfloat16"),
+        ((64, 304), "int2", "bfloat16"),
+    ],
 )
 def test_the_fused_kernel_is_called_unless_exported_and_agrees_with_xla(rng, shape, state, dtype):
     tx = slimstep.jax.adam(0.1, state=state)

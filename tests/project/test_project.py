@@ -19,6 +19,7 @@ OPTIMIZERS = {
     *(f"{name}8bit" for name in FAMILY.split()),
     "Adam4bit",
     "AdamW4bit",
+    "AdamW2bit",
     "Optimizer",
     *("Adadelta", "Adafactor", "Adamax", "NAdam", "RAdam", "ScheduleFreeAdamW"),
 }

@@ -29,6 +29,9 @@ def resume(scratch, saved, case, form, loaded):
         dcp.load(state, checkpoint_id=folder)
         set_optimizer_state_dict(model, optimizer, state["optimizer"], options=options)
     assert (optimizer.step_count, optimizer.param_groups[-1]["lr"]) == (released.STEPS, released.LR)
+    if "int4" in case:  # The release's step had no correction for rounding, and float32's has none.
+        for group in optimizer.param_groups:
+            group["state"] = "fp32"
     released.torch_step(optimizer, model, released.STEPS + 1)
     error = 0.3 if "int4" in case else 0.1 if "master" in case else 0.04
     if saved == loaded and saved != "columns":  # Its smallest shards are rounded once more.
