@@ -2,6 +2,7 @@
 
 import functools
 import io
+import itertools
 import lzma
 import pickle
 
@@ -84,8 +85,12 @@ def test_a_plain_optimizer_goes_on(case, form, tmp_path):
     assert_same_step(as_released(optimizer, case).step(params, arrays(STEPS + 1, case)), stored)
 
 
-@pytest.mark.parametrize("form", ["pickle", "state_dict", "file"])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    ("case", "form"),
+    sorted(
+        set(itertools.product(CASES, ["pickle", "state_dict", "file"])) - {("lion-int4", "pickle")}
+    ),
+)
 def test_a_torch_optimizer_goes_on(case, form, tmp_path):
     stored = fixture("torch")[case]
     model = released.torch_model(stored["weights"])
@@ -117,6 +122,15 @@ def test_lions_int4_state_goes_on_in_the_8_bits_that_the_name_now_means(form):
     for name, x in optimizer.step(params, arrays(STEPS + 1, "lion-int4")).items():
         assert np.mean(np.abs(x - stored["next"][name]) > 1e-6) < 0.02
     assert optimizer.memory_usage() > 1.5 * size
+
+
+def test_a_pickled_torch_lion_goes_on_in_those_8_bits():
+    stored = fixture("torch")["lion-int4"]
+    model, optimizer = pickle.loads(stored["pickle"])
+    optimizer.backend = "portable"
+    released.torch_step(optimizer, model, STEPS + 1)
+    for name, x in released.weights_of(model).items():
+        assert np.mean(np.abs(x - stored["next"][name]) > 1e-6) < 0.02
 
 
 def test_a_pickled_muon_adamw_goes_on():
