@@ -176,7 +176,7 @@ def _split(rule: RuleDeclaration, plain: Mapping[str, Any]) -> Hyperparameters:
             scalars |= {key: item for key, item in items.items() if item is not None}
             flags += [(key, None) for key, item in items.items() if item is None]
         elif name == "ema" and takes_ema(rule):
-            scalars |= {name: plain[name]} if name in plain else {}
+            scalars |= {} if plain.get(name) is None else {name: plain[name]}
         else:
             flags.append((name, plain[name]))
     h = SimpleNamespace(**plain)
@@ -192,7 +192,7 @@ def _split(rule: RuleDeclaration, plain: Mapping[str, Any]) -> Hyperparameters:
     slow_averages = find_slow_averages(states, decays)
     static = StaticConfig(tuple(flags), describe_states(states), slow_averages, initial)
     static = static._replace(
-        has_ema=takes_ema(rule) and "ema" in plain,
+        has_ema=takes_ema(rule) and "ema" in scalars,
         linear=tuple(linear),
         least_bits=bits_by_state(states, linear, rule.least_bits(h) if rule.least_bits else {}),
     )
