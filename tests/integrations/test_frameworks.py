@@ -168,3 +168,15 @@ def test_hydra_instantiates_what_trains_as_torchs(partial):
     torch.save(optimizer.state_dict(), file := io.BytesIO())
     file.seek(0)
     assert tuple(torch.load(file, weights_only=True)["param_groups"][0]["betas"]) == (0.5, 0.6)
+
+
+def test_hydra_gives_muon_adamw_the_names_that_it_picks_by():
+    import hydra.utils
+    from trainers import llama
+
+    def picks(optimizer):
+        return {name: it["rule"] for it in optimizer.param_groups for name in it["param_names"]}
+
+    model, config = llama(2), {"_target_": "slimstep.optim.MuonAdamW", "lr": 1e-2}
+    named = picks(hydra.utils.instantiate(config, params=model.named_parameters()))
+    assert named == picks(slim.MuonAdamW(model)) and {*named.values()} == {"muon", "adamw"}

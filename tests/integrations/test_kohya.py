@@ -83,9 +83,12 @@ def train(path, arguments="", swapped=0, moves_gradients=False, resume=None, sav
     batches = torch.randn(6, 2, 8, WIDTH, generator=torch.Generator().manual_seed(1))
     for step, batch in itertools.islice(enumerate(batches), 3 if resume else 0, None):
         for inputs in batch:
+            model.park(device, range(BLOCKS - swapped, BLOCKS))  # Also with gradients in place.
             with accelerator.accumulate(model):
                 accelerator.backward(model(inputs.to(device)).square().mean())
                 if accelerator.sync_gradients:
+                    # Each weight is stepped now on the host, and now on the device.
+                    model.park(device, [(step + it) % BLOCKS for it in range(swapped)])
                     norms.append(float(accelerator.clip_grad_norm_(params, 0.1)))
                     for param in params if moves_gradients else ():
                         if param.grad is not None and param.grad.device != param.device:
@@ -94,8 +97,6 @@ def train(path, arguments="", swapped=0, moves_gradients=False, resume=None, sav
                 optimizer.zero_grad(set_to_none=True)
         if step == 2 and save:
             accelerator.save_state(save)
-        if swapped:  # So that each weight is stepped now on the host, and now on the device.
-            model.park(device, [(step + it) % BLOCKS for it in range(swapped)])
     if path.lower().endswith("schedulefree"):
         optimizer.eval()
     return torch.cat([it.detach().cpu().ravel() for it in params]) - start, norms
@@ -142,4 +143,4 @@ def test_swapped_blocks_train_schedule_free():
 def test_swapped_blocks_resume(tmp_path):
     whole, norms = train("slimstep.optim.AdamW", STORED, SWAPPED, save=tmp_path, cpu=False)
     resumed = train("slimstep.optim.AdamW", STORED, SWAPPED, resume=tmp_path, cpu=False)
-    assert_close(resumed, (whole, norms[3:]), 0.01)
+    assert_close(resumed, (whole, norms[3:]), 0)
