@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
+#: `make test-deepspeed` names it.
+collect_ignore = ["test_deepspeed.py"]
 
 
 def pytest_configure(config):
@@ -26,10 +28,11 @@ def pytest_collection_modifyitems(items):
 def run(tmp_path_factory):
     """Has some number of ranks call a function, and fails if any does. All share a folder."""
     variables = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    path = str(HERE.with_name("support")), os.environ.get("PYTHONPATH")
     with subprocess.Popen(
         [sys.executable, HERE / "rank_server.py"],
         cwd=tmp_path_factory.mktemp("ranks"),
-        env={**os.environ, **variables, "PYTHONPATH": str(HERE.with_name("support"))},
+        env={**os.environ, **variables, "PYTHONPATH": os.pathsep.join(filter(None, path))},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
     ) as server:
