@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 DEMO_VENV ?= .venv-demo
 
-.PHONY: demo test test-fast test-gpu-simulated test-arm test-windows test-floors lint classes docs gpu-check gpu-bundle figures
+.PHONY: demo test test-fast test-gpu-simulated test-deepspeed test-arm test-windows test-floors lint classes docs gpu-check gpu-bundle figures
 
 # `make demo TEXT=book.txt` trains on that file.
 demo: $(DEMO_VENV)/.installed
@@ -14,6 +14,12 @@ test: $(VENV)/.installed
 # Leaves out subprocesses, frameworks, GPU source and most of the conformance matrix.
 test-fast: $(VENV)/.installed
 	$(VENV)/bin/pytest -n 2 --dist worksteal -m "not (slow or system or huge)"
+
+# DeepSpeed gets a folder of its own, as transformers and Accelerate import it wherever they find it.
+test-deepspeed: $(VENV)/.installed
+	$(VENV)/bin/pip install -q --upgrade --no-deps --no-build-isolation --target $(VENV)/deepspeed \
+		deepspeed einops hjson py-cpuinfo
+	PYTHONPATH=$(abspath $(VENV))/deepspeed $(VENV)/bin/pytest tests/distributed/test_deepspeed.py
 
 # Every rule, format and dtype on the simulated GPUs. Run it when a generator of kernels changes.
 test-gpu-simulated: $(VENV)/.installed

@@ -58,5 +58,5 @@ def test_it_steps_like_torch_and_resumes_to_the_bit(stage):
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_what_needs_more_than_a_slice_is_refused(stage):
     for cls, options, words in WHOLE[:-1]:  # Muon refuses the model's vectors at once.
-        with pytest.raises(ValueError, match=f"{words}.*DeepSpeed|DeepSpeed.*{words}"):
+        with pytest.raises(ValueError, match=f"(?=.*DeepSpeed).*{words}"):
             advance(engine(stage, cls, **options), [0])

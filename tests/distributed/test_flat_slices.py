@@ -105,7 +105,7 @@ def test_fsdp1_refuses(use_orig_params):
 
 @ranks(2)
 def test_deepspeed_slices():
-    """As its ZeRO does: each group gets one flat partition, and is stepped by itself."""
+    """A quick imitation of what test_deepspeed.py runs: each group gets one flat partition."""
 
     def partition(cls, **options):
         params = list(Model(SHAPES[:2]).named_parameters())
