@@ -47,13 +47,13 @@ def run(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _server(run):
-    """Gives every test's item the fixture `run`, for `pytest_pyfunc_call`."""
+def _run_if_marked(request):
+    return request.getfixturevalue("run") if request.node.get_closest_marker("ranks") else None
 
 
 def pytest_pyfunc_call(pyfuncitem):
     if mark := pyfuncitem.get_closest_marker("ranks"):
         arguments = pyfuncitem.callspec.params if hasattr(pyfuncitem, "callspec") else {}
-        pyfuncitem.funcargs["run"](*mark.args, pyfuncitem.function, **arguments)
+        pyfuncitem.funcargs["_run_if_marked"](*mark.args, pyfuncitem.function, **arguments)
         return True
     return None

@@ -50,13 +50,7 @@ def assert_trains_as_torch_does(devices, gradients, error, policy):
 FORMATS = pytest.mark.parametrize(("gradients", "error"), [("fp32", 1e-4), ("int8", 0.03)])
 
 
-@pytest.fixture
-def _server():
-    """The second device's process has no use for the ranks' processes."""
-
-
 @ranks(2)
-@pytest.mark.usefixtures("run")
 @FORMATS
 def test_on_two_ranks(gradients, error):
     assert_trains_as_torch_does(mesh(), gradients, error, CPUOffloadPolicy(pin_memory=False))

@@ -62,6 +62,14 @@ def test_accelerate(loads, tmp_path):
     assert_same_weights(model, reference)
 
 
+def test_accelerate_leaves_a_streamed_models_state_on_the_host():
+    so.stream(model := layers(), DEVICE)
+    step(model, optimizer := so.AdamW(model.parameters(), backend="portable"))
+    reset_counts()
+    accelerate.Accelerator().prepare(optimizer)
+    assert counts().uploaded == 0 and len(optimizer.state) == 6
+
+
 class Module(lightning.LightningModule):
     def __init__(self):
         super().__init__()

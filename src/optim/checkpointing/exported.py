@@ -8,15 +8,17 @@ import torch
 
 from ...core.runtime.offload import is_offloaded
 from ...core.state.param_state import ParamState
+from ..streaming import is_streamed
 
 #: The storages that optimizers have shared with a state dict, and may go on writing to.
 _live_storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
 class OffloadedTensor(torch.Tensor):
-    """An offloaded array in a state dict. `to(device)` leaves it on the host; copies are plain.
+    """A state dict's array that is offloaded, or a streamed weight's. It stays on the host.
 
     Accelerate's `prepare` moves a whole state dict to the device, and then loads it again.
+    Its copies and pickles are plain tensors.
     """
 
     __torch_function__ = torch.nn.Parameter.__torch_function__
@@ -34,11 +36,11 @@ class OffloadedTensor(torch.Tensor):
         return self.clone()
 
 
-def mark_exported(state: ParamState, entries: Mapping[str, Any]) -> dict[str, Any]:
+def mark_exported(state: ParamState, param: Any, entries: Mapping[str, Any]) -> dict[str, Any]:
     """Record that a state's arrays are shared with its exported entries, and return those."""
     arrays = [x for x in state.arrays.values() if type(x) is torch.Tensor and x.is_cpu]
     _live_storages.update(x.untyped_storage() for x in arrays)
-    if not any(map(is_offloaded, arrays)):
+    if not (is_streamed(param) or any(map(is_offloaded, arrays))):
         return dict(entries)
     return {
         name: x.as_subclass(OffloadedTensor) if type(x) is torch.Tensor and x.is_cpu else x

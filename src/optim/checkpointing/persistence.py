@@ -79,7 +79,7 @@ def export_own(optimizer: _Optimizer, torch_export: Callable[[], StateDict]) -> 
     """Return slimstep's own state dict, whose arrays stay encoded."""
 
     def export_param(state: ParamState, param: Any) -> StateDict:
-        return mark_exported(state, export_param_state(state, param))
+        return mark_exported(state, param, export_param_state(state, param))
 
     def finish(state_dict: StateDict) -> None:
         state_dict["state"] = states = dcp.States(state_dict["state"])
