@@ -126,7 +126,7 @@ def kernels_in_use():
     for cell in cells(None, True):
         state = ss.Sparse() if cell.format == "sparse" else cell.format
         step(cell.kind, cell.dtype, state=state, **cell.options)
-    for dtype, format in zip(DTYPES, ("int8", "int8", "bf16", "fp32")):
+    for dtype, format in zip((*DTYPES, "bfloat16"), ("int8", "int8", "bf16", "fp32", "fp32")):
         ss.clip_by_value(ss.clip_by_norm(ones(dtype), 1.0, **options), -1, 1, **options)
         step(ss.AdamW, dtype, state=format, ema=0.99, nonfinite="skip").moments("weight")
         stores = [ss.GradientAccumulator(format=format, **options) for _ in range(2)]

@@ -1,6 +1,7 @@
 """The Triton generator: when it is chosen, and what its compilers make of it."""
 
 import ast
+import contextlib
 import importlib
 import importlib.util
 import sys
@@ -15,6 +16,7 @@ from slimstep.backends import DeviceId, Unavailable, registry
 from slimstep.backends import torch as torch_backend
 from slimstep.backends.gpu import triton as generator
 from slimstep.backends.gpu.cuda import torch_device
+from slimstep.backends.gpu.triton.target import GPU_TILES, Target
 from slimstep.cli import main
 from slimstep.cli.kernel import default_step_kernel
 from slimstep.core.gradients.transforms import scale_kernel
@@ -93,6 +95,14 @@ def test_cpu_tensors_need_the_interpreter():
         generator.triton_launcher(scale_kernel("float32"), DeviceId("cpu"), True)
     with pytest.raises(TypeError, match="'triton' does not take a numpy"):
         ss.SGD(backend="triton").step(np.ones(1), np.ones(1))
+
+
+def test_a_launch_refuses_to_be_captured(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    launching = Target(torch.device("cuda", 0), "float64", GPU_TILES).launching()
+    with pytest.raises(RuntimeError, match="cannot be captured"), launching:
+        pass
 
 
 @pytest.fixture

@@ -118,7 +118,7 @@ class _BoundTable:
             if name not in table.addresses:
                 addresses = operands.addresses.get(name)
                 cells[active, column] = addresses or [x.data_ptr() for x in operands.arrays[name]]
-        with target.guard():
+        with target.launching():
             kept: list[torch.Tensor] = []
             numbers = target.upload(self._place_scalars(cells, operands, scalars, live, kept))
             uploaded = target.upload(cells.view(np.int64))

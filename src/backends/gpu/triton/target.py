@@ -1,6 +1,7 @@
 """The device that kernels run on: the calls into torch, and the sizes that suit it."""
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -48,9 +49,16 @@ class Target:
     def empty(self, shape: tuple[int, ...], dtype: str) -> torch.Tensor:
         return torch.empty(shape, dtype=getattr(torch, dtype), device=self.device)
 
-    def guard(self) -> contextlib.AbstractContextManager[Any]:
-        """Triton launches on the current device, and its interpreter computes with NumPy."""
+    @contextlib.contextmanager
+    def launching(self) -> Iterator[None]:
+        """Make the device current, as Triton launches there. Raises if a graph is being captured."""
+        if self.device.type == "cpu":
+            with np.errstate(all="ignore"):  # The interpreter computes with NumPy.
+                yield
+            return
         module: Any = torch.get_device_module(self.device)
-        return (
-            np.errstate(all="ignore") if self.device.type == "cpu" else module.device(self.device)
-        )
+        with module.device(self.device):
+            # A replay would upload its table from memory that has since been reused.
+            if getattr(module, "is_current_stream_capturing", lambda: False)():
+                raise RuntimeError("slimstep's Triton kernels cannot be captured in a graph")
+            yield
