@@ -52,6 +52,7 @@ from .hooks.backward import BackwardHooks
 from .hooks.base import Hooks
 from .hooks.placeholder import gradients_for_step
 from .hooks.step_gate import StepGate
+from .model_memory import beside_parameters
 from .options import (
     TorchOptions,
     check_step_options,
@@ -356,7 +357,8 @@ class Optimizer(torch.optim.Optimizer, Driver):
         """This process's bytes of weights, gradients, state and offloaded arrays, once it trains.
 
         It allocates nothing, and works on meta tensors. Call it under `accumulate_in_backward` or
-        `step_in_backward` to count their gradients.
+        `step_in_backward` to count their gradients. The weights include the model's frozen ones,
+        whether or not the optimizer was given them, and the gradients include DDP's buckets.
 
         Args:
             micro_batches: The backward passes to a step. Past 32, an int8 store takes a byte more.
@@ -369,7 +371,8 @@ class Optimizer(torch.optim.Optimizer, Driver):
                 return self._backward_hooks.estimate(it.key, micro_batches)
             return MemoryEstimate(gradients=it.array.numel() * gradient_dtype(it.key).itemsize)
 
-        return self._estimate(distinct_parameters(self.param_groups), estimate_gradient)
+        own = self._estimate(distinct_parameters(self.param_groups), estimate_gradient)
+        return own + beside_parameters(list_parameters(self.param_groups).tensors)
 
     @contextlib.contextmanager
     def ema_weights(self) -> Iterator[None]:

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import slimstep as ss
@@ -42,7 +43,7 @@ def test_the_estimate_on_meta_tensors_is_the_later_truth(options, store):
     model(torch.arange(3)).sum().backward()
     gradients = [param.grad for param in model.parameters() if param.requires_grad]
     if hooks:
-        gradients = [x for total in hooks._store.sums.values() for x in total.arrays.values()]
+        gradients = [x for it in gradients for x in it.source.for_step().arrays.values()]
     sizes = {"gradients": sum(x.nbytes for x in gradients)}
     optimizer.step()
     sizes["state"] = optimizer.memory_usage()
@@ -71,3 +72,37 @@ def test_plain_arrays_and_their_descriptions():
     assert estimate.weights == 4 * weight.size and 1 < estimate.gradients / weight.size / 2 <= 1.03
     with pytest.raises(ValueError, match="depends on its gradients"):
         ss.AdamW(state=ss.Sparse()).estimate_memory(weight)
+
+
+@pytest.mark.parametrize("is_given_all", [False, True])
+def test_a_frozen_base_counts_once_whether_or_not_the_optimizer_has_it(is_given_all):
+    model, _unrelated = model_on("meta").requires_grad_(False), model_on("meta")
+    adapter = model.append(nn.Linear(999, 8, bias=False, device="meta"))[-1].weight
+    estimate = so.AdamW(model.parameters() if is_given_all else [adapter]).estimate_memory()
+    assert estimate.weights == sum(it.nbytes for it in model.parameters())
+    assert (estimate.gradients, estimate.state) == (adapter.nbytes, 2 * adapter.nbytes)
+
+
+@pytest.mark.parametrize("are_views", [False, True])
+def test_ddps_buckets_count_unless_the_gradients_are_views_of_them(are_views, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        model = nn.parallel.DistributedDataParallel(
+            model_on("cpu"), gradient_as_bucket_view=are_views
+        )
+        estimate, buckets = so.AdamW(model.parameters()).estimate_memory(), []
+
+        def note(_, bucket):
+            buckets.append(bucket.buffer())
+            (done := torch.futures.Future()).set_result(bucket.buffer())
+            return done
+
+        model.register_comm_hook(None, note)
+        model(torch.arange(3)).sum().backward()
+        arrays = buckets + [it.grad for it in model.parameters() if it.requires_grad]
+        assert estimate.gradients == sum(
+            it.nbytes() for it in {x.untyped_storage() for x in arrays}
+        )
+    finally:
+        dist.destroy_process_group()
