@@ -1,9 +1,11 @@
-"""Draw the README's picture from the results of `slimstep bench` and accuracy.py."""
+"""Draw the manual's pictures from the results of device_memory.py, accuracy.py and `slimstep bench`."""
 
+import argparse
 import json
 
 import matplotlib.pyplot as plt
 from common import RESULTS, ROOT
+from matplotlib.patches import Patch
 
 COLOURS = {
     "float32": "#444444", "slimstep int8": "#0072b2", "slimstep int4": "#56b4e9",
@@ -38,5 +40,30 @@ def comparison():
     figure.savefig(ROOT / "docs" / "comparison.png")
 
 
+def memory():
+    results = load("device_memory")
+    names, sizes = list(results["bytes"]), results["bytes"].values()
+    kept, peaks = ([it[key] / 1e6 for it in sizes] for key in ("kept", "passes"))
+    colours = [COLOURS["slimstep int8" if "slimstep" in it else "float32"] for it in names]
+    figure, axis = plt.subplots(figsize=(9, 4.4), layout="constrained")
+    axis.bar_label(axis.barh(names, peaks, color=colours, alpha=0.3), fmt="{:,.0f}", padding=3)
+    axis.barh(names, kept, color=colours)
+    axis.invert_yaxis()
+    axis.tick_params(axis="y", length=0)
+    axis.set(xlabel="MB, counted on a simulated device", xlim=(0, 1.08 * max(peaks)))
+    parts = {"weights, gradients and state": 1.0, "activations, logits and scratch": 0.3}
+    handles = [Patch(color=colours[-1], alpha=alpha, label=it) for it, alpha in parts.items()]
+    axis.legend(handles=handles, loc="lower right", frameon=False)
+    figure.suptitle(
+        f"Peak device memory: fine-tuning SmolLM2-135M in bfloat16, {results['length']:,} tokens "
+        "a micro-batch"
+    )
+    figure.savefig(ROOT / "docs" / "memory.png")
+
+
 if __name__ == "__main__":
-    comparison()
+    pictures = {"memory": memory, "comparison": comparison}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=pictures, default=list(pictures))
+    for name in parser.parse_args().only:
+        pictures[name]()
