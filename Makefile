@@ -56,6 +56,7 @@ figures: $(VENV)/.installed
 	mkdir -p build/benchmarks
 	$(VENV)/bin/slimstep bench --json build/benchmarks/bench.json
 	$(VENV)/bin/python benchmarks/accuracy.py --rules AdamW
+	$(VENV)/bin/python benchmarks/device_memory.py
 	$(VENV)/bin/python benchmarks/figures.py
 
 $(VENV)/.installed: EXTRA = dev

@@ -77,6 +77,7 @@ WAYS = [
     Way("AdamW4bit", "int8", "cpu"),
     Way("AdamW8bit", "int8", stream=True),
     Way("AdamW4bit", "int8", stream=True),
+    Way("AdamW2bit", "int8", stream=True),
     Way("AdamW8bit", "int8", "disk"),
     Way("AdamW8bit", "int8", "disk", stream=True),
     Way("AdamW8bit", "int8", "disk", stream="disk"),
