@@ -171,6 +171,11 @@ class Script:
     def use_replace(self, p):
         p.grad = p.grad * 0.5
 
+    def use_replace_all(self, p):
+        for it in self.params:
+            if it.grad is not None:
+                it.grad = self.kept["last"] = it.grad / 2
+
     def use_replace_by_kept_tensor(self, p):
         self.kept["assigned"] = torch.empty_like(p).copy_(self.random(p))
         p.grad = self.kept["assigned"].detach()
@@ -296,6 +301,18 @@ def test_one_gradient_is_decoded_at_a_time(decoded, use):
     optimizer.step()
     assert decoded and not any(decoded)
     assert not any(it.grad.source.is_decoded for it in params)
+
+
+def test_gradients_that_are_replaced_in_a_loop_go_back_to_the_store():
+    params, optimizer = started(shapes=[(64, 80)] * 6)
+    backward(params)
+    memory = []
+    for param in params:
+        param.grad = param.grad / 4
+        memory.append(weakref.ref(param.grad.untyped_storage()))
+        assert sum(it() is not None for it in memory) == 1
+    optimizer.step()
+    assert torch.cat(params).mean().item() == pytest.approx(-0.25, rel=0.01)
 
 
 def test_reading_arrays_in_a_loop_keeps_few_decoded_and_changes_no_bit():

@@ -1,7 +1,7 @@
 """Summing gradients in the optimizer's own store during backward, so that each is freed at once."""
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +20,7 @@ from ...core.step.signals import DeferredSignals
 from ..distributed.sharding import join_shards, shard_like, shard_of, to_local
 from ..parameters import gradient_dtype
 from .base import HookedParameter, Hooks, hooks_on, weakly
-from .placeholder import Placeholder, outside_inference_mode, placeholder_for
+from .placeholder import Placeholder, Source, outside_inference_mode, placeholder_for
 from .stored_gradient import DecodedGradients, StoredGradient
 
 
@@ -28,6 +28,8 @@ from .stored_gradient import DecodedGradients, StoredGradient
 class _Entry(HookedParameter):
     #: None while the parameter has no hooks.
     slot: "_Slot | None" = None
+    #: A tensor that a script has assigned to `.grad` and still holds, and which therefore stays there.
+    held: "weakref.ref[torch.Tensor] | None" = None
 
     @property
     def gradient(self) -> StoredGradient | None:
@@ -56,6 +58,9 @@ class _Slot:
 
     def return_sum(self, total: GradientSum) -> None:
         self.spare = total
+
+    def take_assigned(self, beside: Sequence[Source]) -> None:
+        self._hooks.take_assigned(self._entry, beside)
 
     def noise(self, total: GradientSum) -> tuple[int, Scalar]:
         optimizer, param = self._hooks.optimizer, self._entry.param
@@ -164,18 +169,25 @@ class AccumulationHooks(Hooks[_Entry]):
         assert entry.slot
         return StoredGradient(weakref.ref(entry.slot), entry.blank(dtype), self._decoded)
 
-    def _before_accumulating(self, key: int, _: object) -> None:
-        """Bring a `.grad` that a script has assigned into the store, unless it holds on to it."""
-        entry = self._entries[key]
-        grad, gradient = entry.param.grad, entry.gradient
+    def take_assigned(self, entry: _Entry, beside: Sequence[Source] = ()) -> None:
+        """Make a stored gradient of a tensor that a script has assigned to `.grad`, and let go of."""
+        param, grad = entry.param, entry.param.grad
         source = grad.source if isinstance(grad, Placeholder) else None
         if isinstance(source, StoredGradient) and source.owner() is None:
             grad = grad.window(source.share())  # An older optimizer has left it.
-        if type(grad) is torch.Tensor and grad.layout is torch.strided and not grad.requires_grad:
-            gradient = self._new_gradient(entry, grad.dtype).replacement(grad.detach())
-            entry.param.grad = placeholder_for(entry.param, gradient)
-        del grad, source
-        if gradient:
+        is_ordinary = type(grad) is torch.Tensor and grad.layout is torch.strided
+        if not is_ordinary or grad.requires_grad or grad.device != param.device:
+            return
+        assigned, values = weakref.ref(grad), grad.detach()
+        param.grad = grad = None
+        param.grad, entry.held = values if (held := assigned()) is None else held, assigned
+        if held is None:
+            gradient = self._new_gradient(entry, values.dtype).replacement(values, beside)
+            param.grad = placeholder_for(param, gradient)
+
+    def _before_accumulating(self, key: int, _: object) -> None:
+        self.take_assigned(entry := self._entries[key])
+        if gradient := entry.gradient:
             gradient.compress()
 
     def _on_gradient(self, entry: _Entry) -> None:
@@ -187,7 +199,8 @@ class AccumulationHooks(Hooks[_Entry]):
             if added is not None:
                 self._start_sum(entry, added)
         # With `create_graph=True` a gradient has a history, which the store could not keep.
-        if type(to_local(grad)) is torch.Tensor and not grad.requires_grad:
+        is_ordinary = type(to_local(grad)) is torch.Tensor and not grad.requires_grad
+        if is_ordinary and not (entry.held and entry.held() is grad):
             self._start_sum(entry, shard_like(grad, entry.param))
 
     def _start_sum(self, entry: _Entry, grad: torch.Tensor) -> None:

@@ -29,6 +29,9 @@ class Owner(Protocol):
     def return_sum(self, total: GradientSum) -> None:
         """Keep a sum that is no longer needed, for the next gradient."""
 
+    def take_assigned(self, beside: Sequence[Source]) -> None:
+        """If a script has assigned an ordinary tensor to `.grad`, make that a stored gradient."""
+
     def noise(self, total: GradientSum) -> tuple[int, Scalar]:
         """The key and the count of steps that seed the rounding noise."""
 
@@ -43,11 +46,16 @@ class DecodedGradients:
         self.is_unscaled = False
         #: The store's last addend, if it went into a gradient that had been unscaled.
         self.late_addend: torch.Tensor | None = None
+        #: The places whose gradient has been dropped, and may have been replaced.
+        self.vacated: list[weakref.ref[Owner]] = []
         self._latest: weakref.WeakSet[StoredGradient] = weakref.WeakSet()
         self._held: weakref.WeakSet[StoredGradient] = weakref.WeakSet()
 
     def make_room(self, gradient: "StoredGradient", beside: Sequence[Source] = ()) -> None:
         """Compress the others before this one is decoded."""
+        vacated, self.vacated = self.vacated, []
+        for owner in filter(None, (it() for it in vacated)):
+            owner.take_assigned(beside)
         # A loop's variable still holds the previous gradient's memory, so each gets a second try.
         for other in [it for it in (*self._held, *self._latest) if it not in beside]:
             is_first_try = other in self._latest
@@ -78,13 +86,15 @@ class StoredGradient(Source):
         self._is_edited = self._is_shared = False
         #: The times that it has been encoded again, each of which has noise of its own.
         self._edits = 0
-        self._is_captured = False
+        self._was_decoded = self._is_captured = False
         #: Whether a `GradScaler` has unscaled it.
         self.is_unscaled = False
 
     def __del__(self) -> None:
         if self._sum and (owner := self.owner()):
             owner.return_sum(self._sum)
+            if self._was_decoded:  # As in `p.grad = p.grad / n`.
+                self._others.vacated.append(self.owner)
 
     @property
     def is_decoded(self) -> bool:
@@ -116,7 +126,7 @@ class StoredGradient(Source):
         with self._others.lock:
             if self._tensor is None:
                 self._others.make_room(self, beside)
-                self._tensor = self._decode()
+                self._tensor, self._was_decoded = self._decode(), True
             self._is_edited |= writes
             try:
                 yield self._tensor
@@ -129,16 +139,12 @@ class StoredGradient(Source):
             self._is_shared = True
             return values
 
-    def adopt(self, values: torch.Tensor) -> None:
-        """Make a script's tensor, laid out like `blank`, the memory of this new gradient."""
-        with self._others.lock:
-            self._others.make_room(self)
-            self._tensor, self._is_edited, self._is_shared = values, True, True
-
-    def replacement(self, values: torch.Tensor) -> "StoredGradient":
+    def replacement(self, values: torch.Tensor, beside: Sequence[Source] = ()) -> "StoredGradient":
         values = values.contiguous() if 0 in values.stride() else values
         gradient = StoredGradient(self.owner, blank_like(values), self._others)
-        gradient.adopt(values)
+        with self._others.lock:
+            self._others.make_room(gradient, beside)
+            gradient._tensor, gradient._is_edited, gradient._is_shared = values, True, True
         return gradient
 
     def compress(self) -> None:
