@@ -1,8 +1,8 @@
-"""State laid out by element, so that a checkpoint can be cut anywhere at all.
+"""State laid out by element, so that a checkpoint can be resharded along any dimension.
 
-Each state is decoded into floats. StateEncoding those again would choose other scales, so the low 12 bits
-of the floats carry the arrays that they were decoded from: a shard that is cut as it was when saved
-finds them there. Any other reads the floats, with an error far below that of the codes.
+Each state is decoded into floats. Encoding those again would choose other scales, so their low 12
+bits carry the arrays that they were decoded from, and a run with the same sharding resumes exactly.
+Any other run reads the floats, whose error from those bits is far below that of the codes.
 """
 
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ _TINY = torch.finfo(torch.float32).tiny
 
 
 def _carried_arrays(encoding: StateEncoding, size: int) -> dict[str, dict[str, int]]:
-    """For each state whose floats have room for them, its arrays and their bytes."""
+    """Return the bytes of each array, for each state whose floats have room to carry its arrays."""
     forms, result = array_specs(encoding.format, encoding.description, (size,)), {}
     for name, format in encoding.formats.items():
         own = {
@@ -37,7 +37,7 @@ def _carried_arrays(encoding: StateEncoding, size: int) -> dict[str, dict[str, i
 
 
 def _embed(values: torch.Tensor, data: torch.Tensor) -> None:
-    """Each float takes a byte, and then half of any byte that is left."""
+    """Write bytes into the floats' low bits: one into each float, and the rest as nibbles."""
     words = values.view(-1).view(torch.int32)
     first, rest = data[: len(words)], data[len(words) :]
     halves = torch.stack([rest & 15, rest >> 4], dim=1).view(-1)
@@ -53,7 +53,7 @@ def _extract(values: torch.Tensor, count: int) -> torch.Tensor:
 
 
 def to_elements(state: ParamState) -> dict[str, torch.Tensor]:
-    """Each state as floats, and any residual, in the parameter's shape."""
+    """Return each state as floats, and any residual, in the parameter's shape."""
     arrays = decode_state(state)
     for name, parts in _carried_arrays(state.encoding, state.size).items():
         _embed(arrays[name], torch.cat([state[part].view(torch.uint8) for part in parts]))
@@ -65,7 +65,7 @@ def to_elements(state: ParamState) -> dict[str, torch.Tensor]:
 def from_elements(
     encoding: StateEncoding, arrays: Mapping[str, torch.Tensor]
 ) -> dict[str, torch.Tensor]:
-    """The flat arrays of a state in float32 or float64."""
+    """Return a state that is laid out by element as flat float32 or float64 arrays."""
     flat = {name: x.reshape(-1) for name, x in arrays.items()}
     for name in flat.keys() & encoding.scalars:
         flat[name] = flat[name][:: encoding.block].contiguous()
@@ -75,7 +75,7 @@ def from_elements(
 
 
 def encode_floats(device: Device, state: ParamState, layout: StateLayout) -> ParamState:
-    """A float32 state in an integer format, with any arrays that it carries. Others are returned."""
+    """Encode a float32 state in an integer format, exactly if it carries its arrays. Others pass."""
     layout = layout._replace(states=state["states"])
     has_codes = any(it in _CARRIED for it in layout.encoding.formats.values())
     if state.format != "fp32" or not has_codes or not state.size:
