@@ -39,7 +39,7 @@ def assert_recovers(resident, streamed):
     assert streamed.layers[3].up.weight is weights[0]["layers.3.up.weight"]
     resident.load_state_dict(streamed.state_dict())
     streamed.zero_grad()
-    assert_trains_alike(resident, streamed, micro_batches=1)
+    assert_trains_alike(resident, streamed)
 
 
 @on_device
@@ -177,6 +177,13 @@ def test_a_mapped_model_larger_than_memory_is_an_error_at_the_call(tmp_path):
     weight = torch.from_file(str(tmp_path / "hollow"), shared=True, size=count)
     with pytest.raises(MemoryError, match="GB is available"):
         so.stream(nn.ParameterList([weight]), "cpu")
+
+
+def test_a_forked_process_cannot_train_its_parents_weights(monkeypatch):
+    so.stream(model := Stack(), "cpu", offload="disk")
+    monkeypatch.setattr(os, "getpid", lambda: -1)
+    with pytest.raises(RuntimeError, match="a forked process shares"):
+        loss_of(model, "cpu")
 
 
 def test_a_full_disk_changes_nothing(monkeypatch, tmp_path):

@@ -42,6 +42,7 @@ def measured(model, context=contextlib.nullcontext):
 def floor():
     """The device's bytes that earlier tests have left."""
     gc.collect()
+    gc.freeze()  # The next collection need not look at all of torch and transformers again.
     return counts().live
 
 

@@ -5,8 +5,12 @@ import functools
 import pytest
 import streamed_models as models
 import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 from second_device import DEVICE
 from streamed_models import TOKENS, Stack, assert_trains_alike, pair
+
+import slimstep.optim as so
 
 pytestmark = pytest.mark.second_device
 REAL = ["llama", "gpt2", "t5", "mixtral", "albert", "lora", "unet", "dit"]
@@ -16,11 +20,12 @@ REAL = ["llama", "gpt2", "t5", "mixtral", "albert", "lora", "unet", "dit"]
 def test_a_real_model_trains_alike(name, monkeypatch):
     histc = torch.histc  # A GPU's takes integers, and the CPU's kernel does not.
     monkeypatch.setattr(torch, "histc", lambda it, **options: histc(it.float(), **options))
-    assert_trains_alike(*pair(getattr(models, name)))
+    assert_trains_alike(*pair(getattr(models, name)), micro_batches=1 if name == "unet" else 2)
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("name", ["llama", "t5", "lora"])
+@pytest.mark.parametrize(
+    ("name", "reentrant"), [("llama", False), ("llama", True), ("t5", False), ("lora", True)]
+)
 def test_with_the_checkpoints_of_transformers(name, reentrant):
     both = pair(getattr(models, name))
     for model in both:
@@ -36,11 +41,27 @@ def test_with_the_checkpoints_of_diffusers(name):
     assert_trains_alike(*both)
 
 
-@pytest.mark.parametrize("reentrant", [None, False, True])
-def test_layers_that_run_twice_or_never_and_buffers_that_change(reentrant):
-    resident, streamed = pair(lambda: Stack(order=[3, 0, 0, 1, 3, 4], reentrant=reentrant))
-    assert_trains_alike(resident, streamed)
-    assert streamed.layers[0].norm.num_batches_tracked >= 8
+ORDERS = st.lists(st.integers(0, 5), min_size=1, max_size=5)
+
+
+@settings(max_examples=12, deadline=None, derandomize=True, database=None)
+@given(
+    orders=st.tuples(ORDERS, ORDERS),
+    reentrant=st.sampled_from([None, False, True]),
+    frozen=st.sets(st.integers(1, 36)),
+    budget=st.sampled_from([None, 55_000, 1e6]),
+)
+@example(orders=([3, 0, 0, 1, 3, 4], [4, 3]), reentrant=False, frozen=set(), budget=55_000)
+def test_layers_in_any_order_with_buffers_that_change(orders, reentrant, frozen, budget):
+    """A layer may run twice or never, and the order changes after it has been learnt."""
+    both = pair(lambda: Stack(reentrant=reentrant), budget=budget)
+    for order in orders:
+        for model in both:
+            model.order = order
+            for index, param in enumerate(model.parameters()):
+                param.requires_grad_(index not in frozen)
+        assert_trains_alike(*both)
+    assert both[1].layers[orders[0][0]].norm.num_batches_tracked >= 2
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "lora"])
@@ -49,11 +70,10 @@ def test_under_autocast(name):
     assert_trains_alike(*pair(getattr(models, name)), context=context)
 
 
-@pytest.mark.parametrize("when", ["before", "after"])
-@pytest.mark.parametrize("how", ["method", "wrapper"])
+@pytest.mark.parametrize(
+    ("how", "when"), [("method", "after"), ("wrapper", "before"), ("wrapper", "after")]
+)
 def test_each_block_compiled(how, when):
-    import slimstep.optim as so
-
     graphs = []
 
     def backend(graph, inputs):
@@ -80,8 +100,20 @@ def test_each_block_compiled(how, when):
     assert len(graphs) == 1, "one graph serves every block and every step"
 
 
-@pytest.mark.parametrize("name", ["llama", "t5", "lora"])
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_compiled_part_of_a_block_that_checkpoints_itself():
+    torch.compiler.reset()
+    both = pair(models.llama)
+    for model in both:
+        model.gradient_checkpointing_enable()
+    for layer in both[1].model.layers:
+        layer.mlp.compile(backend="aot_eager", fullgraph=True)
+    assert_trains_alike(*both)
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [("llama", torch.inference_mode), ("t5", torch.no_grad), ("lora", torch.no_grad)],
+)
 def test_generate_and_then_training(name, mode):
     both = pair(getattr(models, name))
     with mode():

@@ -136,7 +136,7 @@ def test_functional_call_and_weight_norm():
 @on_device
 def test_files_and_copies_are_of_an_ordinary_model(tmp_path):
     resident, streamed = pair(models.gpt2, offload="disk")
-    assert_trains_alike(resident, streamed, steps=1)
+    assert_trains_alike(resident, streamed)
     assert inspect.signature(streamed.forward) == inspect.signature(resident.forward)
     streamed.save_pretrained(tmp_path)
     torch.save(streamed, file := io.BytesIO())

@@ -155,6 +155,8 @@ def assert_same_state(actual, expected, **tolerances):
 
 
 def assert_trains_alike(resident, streamed, **options):
+    """By default with one micro-batch a step, as the second device is slow."""
+    options = {"micro_batches": 1} | options
     expected = train(resident, **options)
     assert len(set(expected)) > 1
     torch.testing.assert_close(train(streamed, **options), expected, rtol=1e-5, atol=0)

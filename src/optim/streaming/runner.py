@@ -6,6 +6,7 @@ and `state_dict()` give the host's tensors at all times.
 
 import contextlib
 import functools
+import os
 import threading
 import weakref
 from collections.abc import Collection
@@ -53,7 +54,7 @@ class Runner:
         self._thread = _ThreadState()
         #: Forward passes take turns, as they share the modules' `__dict__`.
         self._forward_lock = threading.RLock()
-        self._passes = 0
+        self._passes, self._process = 0, os.getpid()
         self._structure: list[object] = []
         self._plan(model)
         _runners.add(self)
@@ -134,6 +135,11 @@ class Runner:
             return scope.pop_all()
 
     def _begin_pass(self, is_training: bool) -> None:
+        if self.offload and os.getpid() != self._process:
+            raise RuntimeError(
+                'a forked process shares the weights of offload="disk" with its parent, and cannot '
+                "use them; give it a model of its own"
+            )
         self._passes += 1
         if not self._thread.is_generating:
             self._follow_changes()
@@ -152,6 +158,7 @@ class Runner:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def enter_call(self, module: nn.Module) -> contextlib.ExitStack:
         """Begin a module's call."""
+        is_outermost = not self._thread.is_running
         scope: contextlib.ExitStack = self.enter_forward(module)
         with scope:
             own = dict(module.named_parameters(recurse=False, remove_duplicate=False))
@@ -160,9 +167,19 @@ class Runner:
                 self._open(block, module, scope)
             elif is_leaf:  # It is not compiled, so `read` can attach a weight just before its use.
                 _take_out(module, own)
+            elif is_outermost and (block := self._block_around(module)):
+                self._open(block, module, scope)  # A checkpoint inside the block recomputes it.
             if is_leaf and self._thread.saved and self._may_be_cast(own.values()):
                 scope.enter_context(WatchCasts(self._thread.saved))
             return scope.pop_all()
+
+    def _block_around(self, module: nn.Module) -> Block | None:
+        """The block that has all of a module's parameters, if one has."""
+        params = list(module.parameters())
+        if not (params and id(params[0]) in self.cache.homes and in_backward()):
+            return None
+        block = self.cache.block_of(params[0])
+        return block if block.ids.issuperset(map(id, params)) else None
 
     def _may_be_cast(self, params: Collection[nn.Parameter]) -> bool:
         kind = self.device.type
@@ -171,11 +188,12 @@ class Runner:
         return any(it.dtype != torch.get_autocast_dtype(kind) for it in params)
 
     def _open(self, block: Block, module: nn.Module, scope: contextlib.ExitStack) -> None:
-        """Put all of a block's copies in place, as compiled code cannot ask for them."""
+        """Put a module's copies in place at once, as compiled code cannot ask for them."""
         cache = self.cache
         cache.open.append(block)
         scope.callback(cache.open.remove, block)
-        attached = {id(it): cache.lend(it, block) for it in filter(self._needs_copy, block.params)}
+        params = filter(self._needs_copy, module.parameters())
+        attached = {id(it): cache.lend(it, block) for it in params}
         for owner in module.modules():
             own = owner.named_parameters(recurse=False, remove_duplicate=False)
             copies = {name: attached[id(it)] for name, it in own if id(it) in attached}
