@@ -28,8 +28,7 @@ def load_on_host(
     arguments, parameters = call.arguments, call.signature.parameters
     if not (isinstance(name := arguments.get("model"), str) and "args" in parameters):
         return
-    args = arguments.get("args") or _default_config(parameters["args"], name)
-    if not hasattr(args, "model_init_kwargs"):
+    if (args := _trl_config(arguments.get("args"), parameters["args"].annotation, name)) is None:
         return
     arguments["args"] = args
     args.model_init_kwargs = loading = {**(args.model_init_kwargs or {}), "device_map": None}
@@ -45,11 +44,15 @@ def load_on_host(
             )
 
 
-def _default_config(parameter: inspect.Parameter, name: str) -> Any:
-    """The config that a TRL trainer makes when it is given none. None for any other trainer."""
-    for cls in typing.get_args(parameter.annotation):
+def _trl_config(args: Any, annotation: Any, name: str) -> Any:
+    """`args`, or the config that a TRL trainer would make from them. None for any other trainer."""
+    if hasattr(args, "model_init_kwargs"):
+        return args
+    for cls in typing.get_args(annotation):
         if "model_init_kwargs" in getattr(cls, "__dataclass_fields__", ()):
-            return cls(f"{name.split('/')[-1]}-{cls.__name__.removesuffix('Config')}")
+            if args is None:
+                return cls(f"{name.split('/')[-1]}-{cls.__name__.removesuffix('Config')}")
+            return cls(**args.to_dict() | {"hub_token": args.hub_token})  # `to_dict` hides it.
     return None
 
 

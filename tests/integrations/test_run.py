@@ -232,7 +232,8 @@ def test_trls_script_trains_a_streamed_model_that_it_loads_on_the_host(
     [
         "make_trainer('out', use_cpu=False)",
         "make_trainer('out', given={'model_init': lambda: llama()}, use_cpu=False)",
-        "Subclass('model', train_dataset=datasets.Dataset.from_list(DATA[:2]))",
+        "Subclass('model', train_dataset=rows)",
+        "Subclass(model='model', args=transformers.TrainingArguments(max_steps=1), train_dataset=rows)",
     ],
 )
 def test_a_streamed_model_never_goes_to_the_device_whole(run, trl_files, device_maps, making):
@@ -243,6 +244,7 @@ def test_a_streamed_model_never_goes_to_the_device_whole(run, trl_files, device_
             def __init__(self, *args, **kwargs):
                 super().__init__(*args, **kwargs)
 
+        rows = datasets.Dataset.from_list(DATA[:2])
         second_device.reset_counts()
         trainer = {making}
         uploaded = second_device.counts().uploaded

@@ -58,6 +58,20 @@ def test_it_trains_as_a_resident_model_does(tmp_path, name, arguments, error):
     assert all(it.is_cpu for it in trainer.model.parameters())
 
 
+def test_fp16_unscales_gradients_on_the_host_with_a_scaler_on_the_device(tmp_path):
+    def run(streams):
+        trainer = make(tmp_path, streams, fp16=True)
+        # Accelerate sets these itself only for a GPU. The first scale overflows.
+        scaler = torch.amp.GradScaler(second_device.DEVICE, 2.0**22, backoff_factor=2.0**-12)
+        trainer.accelerator.scaler, trainer.accelerator.native_amp = scaler, True
+        train(trainer, "AdamW", gradients="fp32")
+        assert trainer.optimizer.optimizer.step_count == 3
+        trainer.state.log_history[0]["grad_norm"] = 0.0
+        return trainer
+
+    assert_same_run(run(True), run(False), 2e-3, weights(llama(2)))
+
+
 def test_it_uses_the_store_and_resumes_to_the_bit_with_a_few_blocks_on_the_device(tmp_path):
     def run(resume=None, **options):
         gc.collect()
