@@ -32,7 +32,7 @@ def test_a_sample_of_conformance():
     assert main(["conformance", "--backend=triton", "--device=cpu", "-k", " or ".join(cells)]) == 0
 
 
-@pytest.mark.parametrize("name", ["adamw-int4-float16", "adafactor-fp32-float32"])
+@pytest.mark.parametrize("name", ["adamw-int2-float16", "adafactor-fp32-float32"])
 def test_a_gpus_tiles(name, monkeypatch):
     """Their loops take several turns, where the interpreter's own take one."""
     monkeypatch.setattr(launcher, "INTERPRETER_TILES", target.GPU_TILES)

@@ -15,7 +15,7 @@ import slimstep as ss
 import slimstep.optim
 from slimstep.backends import Batch, Buffer, DeviceId, Kernel, Unavailable, registry
 from slimstep.backends.gpu.block_loop import block_loop
-from slimstep.backends.gpu.cuda import executor, nvrtc, source, torch_device
+from slimstep.backends.gpu.cuda import executor, nvrtc, source
 from slimstep.backends.gpu.cuda.arguments import LARGE
 from slimstep.backends.gpu.metal import launcher as metal
 from slimstep.backends.gpu.metal import torch_device as mps_device
@@ -97,10 +97,7 @@ def test_a_compile_error_is_a_reason_to_fall_back():
         nvrtc.compile_cubin("nonsense", "sm_80")
 
 
-def test_other_reasons_to_fall_back(monkeypatch):
-    monkeypatch.setattr(torch.version, "hip", "6.0")
-    with pytest.raises(Unavailable, match="ROCm"):
-        torch_device.launcher(scale_kernel("float32"), DeviceId("cuda"))
+def test_a_torch_without_metal_shaders_is_a_reason_to_fall_back(monkeypatch):
     monkeypatch.delattr(torch.mps, "compile_shader")
     with pytest.raises(Unavailable, match=r"no torch\.mps\.compile_shader"):
         mps_device.launcher(scale_kernel("float32"))

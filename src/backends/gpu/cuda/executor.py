@@ -21,7 +21,6 @@ from ....core.runtime.executor import (
     ScalarFunction,
     Scalars,
     TableLauncher,
-    TensorSums,
     TensorTable,
     table_of,
 )
@@ -244,8 +243,3 @@ class CudaExecutor(Executor):
         if isinstance(value, ColumnSum):
             return value if dtype_name(value.matrix) == "float64" else self.total(value)
         return _as_float(value)
-
-    def tensor_sums(self, table: TensorTable, totals: Totals | None) -> TensorSums:
-        if table.counters is not None and totals and totals.ends == range(1, len(table.sizes) + 1):
-            return totals.partials
-        return super().tensor_sums(table, totals)

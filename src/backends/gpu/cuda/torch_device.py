@@ -4,7 +4,6 @@ import functools
 
 import torch
 
-from ....core.errors import Unavailable
 from ....core.kernels.kernel import Kernel, Launcher
 from ....core.runtime.backend import DeviceId
 from . import driver, nvrtc
@@ -14,8 +13,6 @@ from .packing import CudaCalls
 
 @functools.cache
 def _runtime(number: int) -> CudaRuntime:
-    if torch.version.hip:
-        raise Unavailable("there are no fused kernels for ROCm")
     device, compiler = torch.device("cuda", number), nvrtc.version()
     major, minor = torch.cuda.get_device_capability(device)
     capability = 10 * major + minor
