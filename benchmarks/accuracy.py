@@ -60,7 +60,7 @@ class Replay:
 def optimizers_for(rule):
     """The reference first."""
     ours, options, theirs = RULES[rule]
-    states = ("fp32", "int8", "int4", *(("fp16", "bf16") if rule == "AdamW" else ()))
+    states = ("fp32", "int8", "int4", *(("int2", "fp16", "bf16") if rule == "AdamW" else ()))
     makers = {f"slimstep {state}": functools.partial(ours, state=state) for state in states}
     if theirs:
         makers["bitsandbytes 8-bit"] = theirs

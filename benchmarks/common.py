@@ -16,6 +16,7 @@ ADAMW = {
     "float32": lambda params, **options: torch.optim.AdamW(params, fused=True, **options),
     "slimstep int8": slim.AdamW8bit,
     "slimstep int4": slim.AdamW4bit,
+    "slimstep int2": slim.AdamW2bit,
     "slimstep pure bf16": lambda params, **options: slim.AdamW(params, state="bf16", **options),
     "slimstep bf16, master_bits=24": lambda params, **options: slim.AdamW(
         params, state="bf16", master_bits=24, **options

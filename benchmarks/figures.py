@@ -20,7 +20,7 @@ def load(name):
 
 def comparison():
     speed, errors = load("bench"), load("accuracy")
-    speed["float32"], errors["float32"] = speed["torch fused float32"], {"each": 0}
+    speed["float32"], errors["float32"] = speed["torch fused float32"], {"sum": 0}
     names = [name for name in COLOURS if name in speed]
     figure, axes = plt.subplots(1, 3, figsize=(11, 2.7), sharey=True, layout="constrained")
     panels = {
@@ -29,7 +29,7 @@ def comparison():
             "{:.2f}×",
         ),
         "State bytes per parameter": ([speed[name]["bytes"] for name in names], "{:.2f}"),
-        "Relative error of an update": ([errors[name]["each"] for name in names], "{:.3f}"),
+        "Relative error of the updates' sum": ([errors[name]["sum"] for name in names], "{:.3f}"),
     }
     for axis, (title, (values, form)) in zip(axes, panels.items()):
         axis.bar_label(

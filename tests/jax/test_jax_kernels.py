@@ -72,7 +72,7 @@ def test_the_loop_visits_each_block_once(rng, shape, devices):
     [
         ((16, 1024), "int8", "float32"),
         ((64, 304), "int4", "bfloat16"),
-        ((64, 304), "int2", "bfloat16"),
+        ((64, 320), "int2", "bfloat16"),
     ],
 )
 def test_the_fused_kernel_is_called_unless_exported_and_agrees_with_xla(rng, shape, state, dtype):
