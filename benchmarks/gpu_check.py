@@ -50,6 +50,7 @@ def selections(backend, device):
     """pytest expressions that divide conformance, apart from `ADAMW`, among processes."""
     files = {path.name for path in Path(conformance.__file__).parent.glob("test_*.py")}
     absent = {"test_cuda_with_torch.py"} if (backend, device.kind) != ("torch", "cuda") else set()
+    absent |= {"test_jax.py"}  # It is for the backend "jax".
     absent |= {"test_cuda.py"} if device.kind not in ("cuda", "xpu") else set()
     steps = [f"test_step[{case}-" for case in CASES if case != "adamw"]
     return [*sorted(files - absent - {"test_rules.py"}), "test_rules.py and not test_step[", *steps]

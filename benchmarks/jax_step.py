@@ -7,8 +7,8 @@ import sys
 
 import jax
 import jax.numpy as jnp
-
 import optax
+
 import slimstep.jax
 from slimstep.cli.table import table
 from slimstep.cli.timing import interleaved

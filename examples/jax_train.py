@@ -5,10 +5,10 @@ import tempfile
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import orbax.checkpoint as ocp
 from flax import nnx
 
-import optax
 import slimstep.jax
 
 jax.config.update("jax_num_cpu_devices", 4)  # Where there is no accelerator.

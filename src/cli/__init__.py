@@ -26,7 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command.set_defaults(run=module.run)
     options = parser.parse_args(arguments)
     if options.run is run.run:  # The program's own errors keep their tracebacks.
-        return run.run(options)
+        return int(options.run(options))
     try:
         return int(options.run(options))
     except (Unavailable, ValueError, OSError) as error:

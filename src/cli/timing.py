@@ -25,7 +25,9 @@ class Prepared(NamedTuple):
 
 
 def interleaved(
-    steps: Mapping[str, Callable[[], object]], rounds: int, wait: Callable[[], None] = lambda: None
+    steps: Mapping[str, Prepared | Callable[[], object]],
+    rounds: int,
+    wait: Callable[[], None] = lambda: None,
 ) -> dict[str, float]:
     """Median seconds, taking turns so that a busy machine slows all alike. `wait` drains a GPU."""
     times: dict[str, list[float]] = {name: [] for name in steps}

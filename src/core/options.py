@@ -50,7 +50,7 @@ class Options(TypedDict, total=False):
         'memory-mapped scratch files ("disk").',
     )]
     offload_dir: Annotated[str | os.PathLike[str] | None, Option(
-        None, "The folder for those files. None is the system's temporary directory."
+        None, "The folder for those files. None is a temporary folder on a disk."
     )]
     master_bits: Annotated[Literal[24] | None, Option(
         None, "24 gives each 16-bit weight 8 more bits, in a byte of state."

@@ -71,7 +71,7 @@ class EveryTrainer:
         self._undo.callback(setattr, cls, "__init__", cls.__init__)
         cls.__init__ = replacement
 
-    def _on_new_subclass(self, cls: type[Trainer], **kwargs: Any) -> None:
+    def _on_new_subclass(self, cls: type[Trainer], /, **kwargs: Any) -> None:
         super(Trainer, cls).__init_subclass__(**kwargs)
         self._have_load_on_host(cls)
 
@@ -129,7 +129,7 @@ class _OnTrainBegin(TrainerCallback):  # type: ignore[misc]
 
 
 def _subclasses(cls: type) -> Iterator[type]:
-    for subclass in cls.__subclasses__():
+    for subclass in type.__subclasses__(cls):
         yield subclass
         yield from _subclasses(subclass)
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import torch
 
+from ..optim.hooks.obstacles import compiled_by_block
 from ..optim.streaming.blocks import find_layers
 
 
@@ -16,6 +17,8 @@ def graph_breaks_between_blocks(model: torch.nn.Module) -> Iterator[None]:
     """Give each of the model's repeated layers a graph of its own, if one graph would span them."""
     blocks, breaker = set(find_layers(model)), _GraphBreaker()
     with contextlib.ExitStack() as hooks:
+        compiled_by_block.add(model)
+        hooks.callback(compiled_by_block.discard, model)
         for module in model.modules():
             if module in blocks:
                 hooks.enter_context(module.register_forward_pre_hook(breaker.before_block))
@@ -39,6 +42,6 @@ class _GraphBreaker:
             _the_gradient_store_needs_a_graph_for_each_block()
 
 
-@torch.compiler.disable
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _the_gradient_store_needs_a_graph_for_each_block() -> None:
     """Under `fullgraph=True`, torch's error shows this name."""

@@ -353,14 +353,16 @@ class Optimizer(torch.optim.Optimizer, Driver):
             for param, state in states.items():
                 self._store_state(param, state)
 
-    def estimate_memory(self, *, micro_batches: int = 1) -> MemoryEstimate:
+    def estimate_memory(
+        self, model: torch.nn.Module | None = None, *, micro_batches: int = 1
+    ) -> MemoryEstimate:
         """This process's bytes of weights, gradients, state and offloaded arrays, once it trains.
 
         It allocates nothing, and works on meta tensors. Call it under `accumulate_in_backward` or
-        `step_in_backward` to count their gradients. The weights include the model's frozen ones,
-        whether or not the optimizer was given them, and the gradients include DDP's buckets.
+        `step_in_backward` to count their gradients. The gradients include DDP's buckets.
 
         Args:
+            model: The model, if it has frozen weights that the optimizer was not given.
             micro_batches: The backward passes to a step. Past 32, an int8 store takes a byte more.
         """
         if not is_count(micro_batches) or micro_batches < 1:
@@ -372,7 +374,7 @@ class Optimizer(torch.optim.Optimizer, Driver):
             return MemoryEstimate(gradients=it.array.numel() * gradient_dtype(it.key).itemsize)
 
         own = self._estimate(distinct_parameters(self.param_groups), estimate_gradient)
-        return own + beside_parameters(list_parameters(self.param_groups).tensors)
+        return own + beside_parameters(list_parameters(self.param_groups).tensors, model)
 
     @contextlib.contextmanager
     def ema_weights(self) -> Iterator[None]:

@@ -32,7 +32,10 @@ PATHS = {
     "slimstep.jax.states": "CompressedMoments OptimizerState ScheduleFreeState",
     "slimstep.optim.muon_adamw": "MuonAdamW",
     "slimstep.optim.optimizer": "Optimizer",
-    "slimstep.optim.presets": " ".join(set(slim.__all__) - {"MuonAdamW", "Optimizer"}),
+    "slimstep.optim.presets": " ".join(
+        set(slim.__all__) - {"MuonAdamW", "Optimizer", "Streaming", "stream"}
+    ),
+    "slimstep.optim.streaming.api": "Streaming stream",
     "slimstep.optimizer": "Optimizer",
     "slimstep.optimizers": " ".join(set(ss.__all__) & set(slim.__all__)),
 }

@@ -68,7 +68,8 @@ def test_a_pickled_torch_optimizer_goes_on(case):
     optimizer = pickle.loads(unpickled("torch.pickle")[case])
     assert type(optimizer) is getattr(slimstep.optim, CASES[case][0])
     if case != "ademamix-int4":
-        return assert_torch_goes_on(case, optimizer)
+        assert_torch_goes_on(case, optimizer)
+        return
     for name in SHAPES:  # Its `slow` has been converted to the 8 bits that the name now gives it.
         for state, x in optimizer.moments(name).items():
             expected = EXPECTED[f"torch/{case}/{name}/{state}"]

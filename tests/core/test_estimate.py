@@ -76,9 +76,11 @@ def test_plain_arrays_and_their_descriptions():
 
 @pytest.mark.parametrize("is_given_all", [False, True])
 def test_a_frozen_base_counts_once_whether_or_not_the_optimizer_has_it(is_given_all):
-    model, _unrelated = model_on("meta").requires_grad_(False), model_on("meta")
+    model = model_on("meta").requires_grad_(False)
     adapter = model.append(nn.Linear(999, 8, bias=False, device="meta"))[-1].weight
-    estimate = so.AdamW(model.parameters() if is_given_all else [adapter]).estimate_memory()
+    optimizer = so.AdamW(model.parameters() if is_given_all else [adapter])
+    estimate = optimizer.estimate_memory(model)
+    assert (optimizer.estimate_memory() == estimate) == is_given_all
     assert estimate.weights == sum(it.nbytes for it in model.parameters())
     assert (estimate.gradients, estimate.state) == (adapter.nbytes, 2 * adapter.nbytes)
 

@@ -90,7 +90,7 @@ def test_a_reused_buffer_and_a_second_library():
 def test_a_bad_source_adds_nothing():
     multi = ss.MultiGradients()
     multi.add({"a": np.ones(2), "b": np.ones(2)})
-    with pytest.raises(ValueError, match=r"'b' has shape \(3,\); expected \(2,\)"):
+    with pytest.raises(ValueError, match=r"'b' is .* shape \(3,\); expected .* shape \(2,\)"):
         multi.add({"a": np.ones(2), "b": np.ones(3)})
     with pytest.raises(ValueError, match="no device cuda:0"):
         multi.add({"a": np.ones(2)}, device="cuda:0")
@@ -101,7 +101,7 @@ def test_a_bad_source_adds_nothing():
 
 @pytest.mark.slow
 def test_step_multi_on_jax_equals_one_device_and_resumes(rng, tmp_path):
-    devices, names = jax.devices(), ("a", "b", "c")
+    devices, names = jax.devices()[:3], ("a", "b", "c")
     assert len(devices) == 3
     start = {name: np.zeros(256, "f") for name in names}
     replicas, alone = [jax.device_put(start, d) for d in devices], jax.device_put(start)

@@ -230,7 +230,9 @@ def test_scalars_and_factors_survive_checkpoints_formats_and_offload(name, tmp_p
     same, offloaded, converted = (train(it, [3]) for it in others)
     train(first, [3])
     assert error(same, params, shapes) == error(offloaded, params, shapes) == 0
-    assert 0 < error(converted, params, shapes) < 0.1
+    for it in first, others[2]:  # Steps that are corrected for int4's rounding agree only in sum.
+        train(it, range(4, 40))
+    assert 0 < error(converted, params, shapes) < 0.15
     with pytest.raises(ValueError, match="cannot use Sparse"):
         train(make(state=ss.Sparse()), [0])
 

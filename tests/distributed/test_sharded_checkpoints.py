@@ -39,9 +39,10 @@ from slimstep.optim.distributed.sharding import shard_like, to_local
 
 #: Uneven and empty shards, whole blocks, odd narrow rows, a convolution, a vector, and float32 state.
 SHAPES = [(5, 300), (1, 512), (6, 256), (31, 15), (7, 3, 4, 6), (601,), (4, 2), (3,)]
-#: How far a resume may be off if the state is rounded once more.
+#: How far three steps may be off if the state is rounded once more. In int4 and int2 each step then
+#: corrects the weights for other rounding errors, by nine times their size.
 ERRORS = {
-    "fp32": 1e-6, "fp16": 1e-3, "int8": 0.02, "int4": 0.3, "mixed": 0.04, "adafactor": 0.02,
+    "fp32": 1e-6, "fp16": 1e-3, "int8": 0.02, "int4": 0.4, "mixed": 0.04, "adafactor": 0.02,
     "int2": 1.0,
 }  # fmt: skip
 RELEASED = Path(__file__).parent.parent / "fixtures" / "0.1.0" / "dcp"

@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 import slimstep.optim as so
 from slimstep.optim.distributed.sharding import join_shards, to_local
 from slimstep.optim.hooks.placeholder import Placeholder
+from slimstep.optim.wrappers import ddp_wrappers
 
 pytestmark = pytest.mark.ranks(2)
 #: A large `eps` makes the step depend on the gradient's size.
@@ -90,6 +91,16 @@ def test_ddp_is_refused_whichever_comes_first(in_backward):
     with pytest.raises(ValueError, match="fully_shard"):
         DistributedDataParallel(model)
     DistributedDataParallel(Blocks())(0).backward()
+
+
+def test_ddp_from_before_the_import_is_refused_at_its_first_forward():
+    wrapper = DistributedDataParallel(Blocks())
+    ddp_wrappers.clear()
+    _optimizer = so.AdamW(wrapper.parameters(), gradients="int8")
+    with torch.no_grad():
+        Blocks()(0)  # Another model may run first.
+    with pytest.raises(ValueError, match="fully_shard"):
+        wrapper(0)
 
 
 def test_a_script_may_average_gradients_itself():

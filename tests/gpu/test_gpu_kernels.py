@@ -128,11 +128,15 @@ def test_a_bad_kernel_warns_once_and_never_sees_the_data(install, rng, old, new,
 
 
 def test_an_empty_log_leaves_pythons_shared_bytes_alone(monkeypatch):
-    """The log is empty when the driver's cache has the kernel. Its one byte is written to."""
+    """An empty log has one byte, which NVRTC writes to."""
     from cuda.bindings import nvrtc as bindings
 
     compile = bindings.nvrtcCompileProgram
-    monkeypatch.setattr(bindings, "nvrtcCompileProgram", lambda p, _, o: compile(p, 1, o[:1]))
+
+    def compile_quietly(program, count, options):
+        return compile(program, count - 1, [it for it in options if b"ptxas" not in it])
+
+    monkeypatch.setattr(bindings, "nvrtcCompileProgram", compile_quietly)
     assert nvrtc.compile_cubin('extern "C" __global__ void k() {}', "sm_80").log == ""
     assert list(b" ") == [32]
 

@@ -28,8 +28,9 @@ def stand_in():
 
 
 @pytest.fixture(autouse=True)
-def _installed(install, stand_in):
+def _installed(install, stand_in, monkeypatch):
     install(stand_in)
+    monkeypatch.setattr("slimstep.core.standstill.device", lambda _: "cuda")  # As they stand for.
     torch.manual_seed(0)
 
 
@@ -440,7 +441,7 @@ def test_a_step_from_the_store_is_captured_with_its_backward_or_refused():
         results.append(param)
     assert torch.equal(*results)
     param.backward(grad)
-    with pytest.raises(RuntimeError, match="capture backward in the same graph"):
+    with pytest.raises(RuntimeError, match="capture both together"):
         capture(optimizer.step)
 
 

@@ -4,6 +4,7 @@ import gc
 
 import pytest
 import second_device
+import torch
 from trainers import (
     ARGUMENTS,
     DATA,

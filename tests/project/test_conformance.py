@@ -133,4 +133,4 @@ def test_a_rule_of_ones_own_conforms(python, root):
     output = python(
         *CONFORM, "--rule=own_rule:ADABELIEF", "--quick", PYTHONPATH=str(root / "examples")
     )
-    assert "6 passed" in output
+    assert "7 passed" in output

@@ -179,6 +179,16 @@ def test_a_mapped_model_larger_than_memory_is_an_error_at_the_call(tmp_path):
         so.stream(nn.ParameterList([weight]), "cpu")
 
 
+@on_device
+def test_float16_autocast_needs_the_store():
+    so.stream(model := Stack(), DEVICE)
+    with torch.autocast(DEVICE, torch.float16):
+        with pytest.raises(RuntimeError, match="GradScaler"):
+            loss_of(model)
+        _optimizer = so.AdamW(model.parameters(), gradients="fp32")
+        assert loss_of(model).isfinite()
+
+
 def test_a_forked_process_cannot_train_its_parents_weights(monkeypatch):
     so.stream(model := Stack(), "cpu", offload="disk")
     monkeypatch.setattr(os, "getpid", lambda: -1)

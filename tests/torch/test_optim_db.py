@@ -121,6 +121,7 @@ def test_groups(info):
         assert_moves_alike(info.name, *moves, options)
 
 
+@pytest.mark.filterwarnings("ignore:lr has been 0")  # PolynomialLR ends after four steps.
 def test_schedulers(info):
     for constructors in info.scheduler_inputs:
         for options in ({"lr": 0.05}, {"lr": torch.tensor(0.05)}):

@@ -376,8 +376,8 @@ def test_stepping_during_backward_refuses_global_guards(option):
 @pytest.mark.parametrize(
     "use",
     [
-        lambda params, _: nn.utils.clip_grad_norm_(params, 1.0),
-        lambda params, _: nn.utils.clip_grad_norm_(params, 1.0, foreach=False),
+        lambda params, _: nn.utils.clip_grad_norm_(params, 1e-3),
+        lambda params, _: nn.utils.clip_grad_norm_(params, 1e-3, foreach=False),
         lambda params, _: nn.utils.clip_grad_value_(params, 1.0),
         lambda params, _: params[0].grad.data.mul_(2),
         lambda _, unscale: unscale(),

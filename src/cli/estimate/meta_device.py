@@ -147,7 +147,7 @@ def _attention(
         attn_mask = attn_mask.to(query.dtype)
     if query.ndim < 4:
         return _attention(query[None], key[None], value[None], attn_mask)[0]
-    return _FusedAttention.apply(query, key, value, attn_mask)  # type: ignore[no-any-return]
+    return _FusedAttention.apply(query, key, value, attn_mask)  # type: ignore[no-any-return, no-untyped-call]
 
 
 def _dropout(

@@ -28,7 +28,7 @@ class _Recorder(TorchDispatchMode):
     """Notes each allocation that an operator makes, and when it is freed."""
 
     def __init__(self, model: torch.nn.Module, vocabulary: int | None) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._vocabulary, self._operators, self._count = vocabulary, Operators(), 0
         #: Each allocation with 1 when it is made, and with -1 when it is freed.
         self._events: list[tuple[_Allocation, int]] = []

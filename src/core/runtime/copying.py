@@ -119,7 +119,8 @@ def run_copying(
     with device.guard():
         pipeline = _Pipeline(device, kernel, batch, copied)
         results, count = [], len(pipeline.pieces)
-        uploads, downloads = [copy(pipeline.pairs(0, copied))], []
+        uploads = [copy(pipeline.pairs(0, copied))]
+        downloads: list[Callable[[], None]] = []
         try:
             for number in range(count):
                 if downloads:  # The next upload overwrites the buffer that this one reads.

@@ -81,7 +81,7 @@ def group_numbers(stored: Mapping[str, Any]) -> dict[str, int]:
     return {name: number for number, group in groups for name in group["parameters"]}
 
 
-def check_version(version: object) -> None:
+def check_version(version: Any) -> None:
     """Raise unless this release reads that version of the format."""
     if not is_count(version) or version == 0:
         raise CheckpointError(f"not a slimstep checkpoint: its version is {version!r}")

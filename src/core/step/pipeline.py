@@ -63,7 +63,7 @@ def update_stages(
     if stored := [it for it in buckets if it.store]:
         factors = stages.TensorFactors(stored)
         result = [factors, *result, factors] if result else [factors]
-    counter = control.counter and (control.counter, log.counter_on(control.counter.device))
+    counter = (control.counter, log.counter_on(control.counter.device)) if control.counter else None
     flag_for = functools.partial(log.nonfinite_flag, outcome=stages.MASKED)
     dense_buckets = [it for it in buckets if not it.sparse or it.empty]
     shards = matrix_shards(context.inputs, _sharded(buckets))

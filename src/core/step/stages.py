@@ -40,6 +40,7 @@ class TensorFactors:
             by_position = dict(zip(given.active, (it.factor for it in given.sums)))
             pending = [by_position.get(at, 1.0) for at in range(len(bucket.names))]
             common = context.scalars[0]["factor"]
+            others: Any
             names, others = given.tensor_scalars or ((), [[]] * len(pending))
             if "factor" in names:
                 continue

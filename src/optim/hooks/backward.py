@@ -129,9 +129,8 @@ class BackwardHooks(Hooks[HookedParameter]):
         param = entry.param
         freed = _AppliedGradient(entry, shard_like(param.grad, param))
         try:
-            if self._is_applied(
-                entry
-            ):  # `zero_grad` has dropped the placeholder that would refuse.
+            # `zero_grad` has dropped the placeholder that would refuse.
+            if self._is_applied(entry):
                 raise _second_gradient(entry.name)
             if not self._is_prepared:
                 self._prepare()

@@ -5,6 +5,7 @@ dropping the optimizer removes them.
 """
 
 import functools
+import itertools
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -13,6 +14,7 @@ from typing import Any, Generic, Self, TypeVar
 
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from ...core.state.estimate import MemoryEstimate
@@ -21,7 +23,8 @@ from ...core.step.signals import DeferredSignals
 from ..distributed.sharding import is_distributed, is_dtensor, to_local
 from ..meta_tensors import is_meta_or_fake
 from ..parameters import gradient_dtype, list_parameters
-from .obstacles import CompiledGraphWatch, before_ddp_wraps, ddp_error, modules_under_ddp
+from ..wrappers import before_ddp_wraps
+from .obstacles import CompiledGraphWatch, ddp_error, has_other_ranks, is_under_ddp
 from .placeholder import blank_like
 
 _all_hooks: "weakref.WeakSet[Hooks[Any]]" = weakref.WeakSet()
@@ -72,17 +75,16 @@ class Hooks(Generic[Entry]):
         #: False once they have been removed.
         self.is_active = True
         params = list_parameters(optimizer.param_groups).tensors
-        under_ddp = {id(it) for module in modules_under_ddp() for it in module.parameters()}
-        if any(it.requires_grad and id(it) in under_ddp for it in params):
+        if is_under_ddp({id(it) for it in params if it.requires_grad}):
             raise ddp_error(self.action)
         self._compiled = CompiledGraphWatch()
         self.refresh()
         _watch_for_new_optimizers()
-        _watch_for_ddp()
         _take_over(optimizer, params)
         _all_hooks.add(self)
-        if is_distributed() and "accelerate" in sys.modules and not any(map(is_dtensor, params)):
-            self._refresh_at_first_forward()
+        may_be_wrapped = has_other_ranks() or (is_distributed() and "accelerate" in sys.modules)
+        if may_be_wrapped and not any(map(is_dtensor, params)):
+            self._watch_first_forward()
 
     def __del__(self) -> None:
         self._deactivate()
@@ -150,26 +152,33 @@ class Hooks(Generic[Entry]):
             torch.accelerator.current_stream().synchronize()
         if self._is_first_gradient:
             self._is_first_gradient = False
+            self._remove_forward_hook()
             self._note_compiled_graphs()
         self._on_gradient(self._entries[key])
 
     def _note_compiled_graphs(self) -> None:
-        if self._compiled.has_new_graphs():
+        if modules := self._compiled.new_modules():
             params = [it.param for it in self._entries.values() if it.param.requires_grad]
-            self._compiled.check(
-                self.action, {id(it): it.numel() for it in filter(self.owns, params)}
-            )
+            sizes = {id(it): it.numel() for it in filter(self.owns, params)}
+            self._compiled.check(self.action, modules, sizes)
 
-    def _refresh_at_first_forward(self) -> None:
-        """Accelerate shards a model after its optimizer is made, and swaps the groups' parameters."""
-        refresh = weakly(self.refresh)
+    def _watch_first_forward(self) -> None:
+        """Look at each module that is called until the first gradient, for what was not seen before.
 
-        def before_forward(*_: object) -> None:
+        Accelerate shards a model after its optimizer is made, and swaps the groups' parameters. And
+        DDP may have wrapped the model before slimstep was imported.
+        """
+        refresh, calls = weakly(self.refresh), itertools.count()
+
+        def before_forward(module: torch.nn.Module, _: object) -> None:
             if not torch.compiler.is_compiling():
-                handle.remove()
-                refresh()
+                if not next(calls):
+                    refresh()
+                for ddp in (module, *module.children()):  # The latter under `torch.compile`.
+                    if isinstance(ddp, DistributedDataParallel):
+                        _refuse_ddp(ddp)
 
-        self._forward_hook = handle = register_module_forward_pre_hook(before_forward)
+        self._forward_hook = register_module_forward_pre_hook(before_forward)
 
     def _remove_forward_hook(self) -> None:
         if self._forward_hook:
@@ -230,14 +239,14 @@ def _take_over(optimizer: torch.optim.Optimizer, params: list[Any]) -> None:
         hooks.give_up(params, optimizer)
 
 
-@functools.cache
-def _watch_for_ddp() -> None:
-    def refuse(module: torch.nn.Module) -> None:
-        for param in module.parameters():
-            if param.requires_grad and (hooks := hooks_on(param)):
-                raise ddp_error(hooks.action)
+def _refuse_ddp(module: torch.nn.Module) -> None:
+    """Raise if any optimizer's hooks are on a module that DDP wraps."""
+    for param in module.parameters() if has_other_ranks() else ():
+        if param.requires_grad and (hooks := hooks_on(param)):
+            raise ddp_error(hooks.action)
 
-    before_ddp_wraps(refuse)
+
+before_ddp_wraps.append(_refuse_ddp)
 
 
 @functools.cache

@@ -1,22 +1,18 @@
-"""What keeps gradients from being freed one by one: DDP, and a model compiled as one graph.
+"""What keeps gradients from being freed one by one: DDP, and a model compiled as one graph."""
 
-Neither leaves a mark on a parameter, so both are looked for among the process's live objects.
-"""
-
-import contextlib
 import gc
 import weakref
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
+from torch import nn
 
 from ...core.errors import warn
 from ..distributed.sharding import is_distributed
+from ..wrappers import compiled_modules, ddp_wrappers
 
-#: The name of the autograd function that `torch.compile` defines for each graph.
-_COMPILED = "CompiledFunction"
+#: Models in which each block gets a graph of its own, even if they are compiled whole.
+compiled_by_block: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _UNDER_DDP = """\
 {action} cannot be combined with DistributedDataParallel, which keeps its own copy of all gradients \
 and averages them later. FSDP2 on a mesh that only replicates does DDP's work without that copy. \
@@ -30,30 +26,21 @@ Before making the optimizer, and in place of DDP:
         fully_shard(module, mesh=mesh)"""
 
 
-def _live_instances(cls: type) -> list[Any]:
-    return [it for it in gc.get_objects() if issubclass(type(it), cls)]
-
-
-def _has_peers() -> bool:
+def has_other_ranks() -> bool:
+    """Whether this process is in a process group with others."""
     return is_distributed() and torch.distributed.get_world_size() > 1
 
 
-def modules_under_ddp() -> list[torch.nn.Module]:
-    """The modules whose gradients a DDP wrapper averages over several processes."""
-    if not (_has_peers() and _live_instances(DistributedDataParallel)):
-        return []
+def is_under_ddp(ids: Collection[int]) -> bool:
+    """Whether DDP averages the gradient of any parameter with one of these ids."""
+
+    def is_wrapped() -> bool:
+        return any(id(it) in ids for ddp in ddp_wrappers for it in ddp.parameters())
+
+    if not (has_other_ranks() and is_wrapped()):
+        return False
     gc.collect()  # A wrapper that has been dropped does not count.
-    return [it.module for it in _live_instances(DistributedDataParallel) if hasattr(it, "module")]
-
-
-def before_ddp_wraps(check: Callable[[torch.nn.Module], None]) -> None:
-    """Have each later DDP wrapper over several processes call `check` with its module."""
-
-    def on_submodule(parent: torch.nn.Module, name: str, module: torch.nn.Module) -> None:
-        if isinstance(parent, DistributedDataParallel) and name == "module" and _has_peers():
-            check(module)
-
-    torch.nn.modules.module.register_module_module_registration_hook(on_submodule)
+    return is_wrapped()
 
 
 def ddp_error(action: str) -> ValueError:
@@ -62,38 +49,30 @@ def ddp_error(action: str) -> ValueError:
 
 
 class CompiledGraphWatch:
-    """Warns, once, if one compiled graph returns most of the gradients."""
+    """Warns, once, if `torch.compile` has wrapped a module that has most of the gradients."""
 
     def __init__(self) -> None:
-        self._seen: weakref.WeakSet[type] = weakref.WeakSet()
+        self._seen: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._has_warned = False
 
-    def has_new_graphs(self) -> bool:
-        """Whether `torch.compile` has made a backward graph since the last call."""
-        functions = torch.autograd.Function.__subclasses__()
-        new = [it for it in functions if it.__name__ == _COMPILED and it not in self._seen]
+    def new_modules(self) -> list[nn.Module]:
+        """The modules that have been compiled since the last call."""
+        new = [it for it in compiled_modules if it not in self._seen]
         self._seen.update(new)
-        return bool(new) and not self._has_warned
+        return [] if self._has_warned else [compiled_modules[it] for it in new]
 
-    def check(self, action: str, sizes: Mapping[int, int]) -> None:
-        """Call it during backward, with each hooked parameter's elements by its id."""
+    def check(self, action: str, modules: list[nn.Module], sizes: Mapping[int, int]) -> None:
+        """`sizes` has each hooked parameter's elements by its id."""
         total = sum(sizes.values())
-        for node in _live_instances(torch.autograd.function.BackwardCFunction):
-            made = [sizes.get(it, 0) for it in _parameters_of(node)]
+        for module in modules:
+            made = [sizes.get(id(it), 0) for it in module.parameters()]
             # The largest gradient has to exist whole in any case.
-            if 2 * sum(made) > total and 4 * (sum(made) - max(made)) > total:
+            is_most = 2 * sum(made) > total and 4 * (sum(made) - max(made)) > total
+            if is_most and not any(it in compiled_by_block for it in module.modules()):
                 self._has_warned = True
                 return warn(
-                    f"{action} saves little memory here: torch.compile has made one graph that "
-                    f"returns {sum(made) / total:.0%} of the gradients at once. Compile each block "
-                    "instead of the whole model: for block in model.blocks: block.compile()"
+                    f"{action} saves little memory under torch.compile(model), as one graph returns "
+                    f"{sum(made) / total:.0%} of the gradients at once. Compile each block instead "
+                    "of the whole model: for block in model.blocks: block.compile()"
                 )
         return None
-
-
-def _parameters_of(node: Any) -> set[int]:
-    """The ids of the tensors whose gradients a compiled node of the autograd graph returns."""
-    if type(node).__name__ == f"{_COMPILED}Backward":
-        with contextlib.suppress(RuntimeError):  # Its graph has been freed.
-            return {id(it.variable) for it, _ in node.next_functions if hasattr(it, "variable")}
-    return set()

@@ -145,7 +145,7 @@ class Placeholder(torch.Tensor):
         return self.detach().clone()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.detach().clone().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+        return self.detach().clone().__reduce_ex__(protocol)
 
     def __format__(self, spec: str) -> str:
         return format(self.clone(), spec) if spec or not self.ndim else repr(self)
@@ -328,9 +328,8 @@ def _run_on_each(func: Any, name: str, args: Any, kwargs: Any) -> list[Any] | No
             f"the lists of _foreach_{name} have different lengths: {sorted(lengths)}"
         )
 
-    def is_column(
-        value: Any,
-    ) -> bool:  # `addcmul` and `addcdiv` take their scalars as a vector too.
+    def is_column(value: Any) -> bool:
+        """`addcmul` and `addcdiv` take their scalars as a vector too."""
         return isinstance(value, list) or (name.startswith("addc") and torch.is_tensor(value))
 
     results = []
@@ -346,6 +345,9 @@ def _run_on_each(func: Any, name: str, args: Any, kwargs: Any) -> list[Any] | No
 
 def _unscale(func: Any, grads: list[Any], found_inf: torch.Tensor, factor: torch.Tensor) -> None:
     """`GradScaler.unscale_`, with no pass over stored gradients and no wait for their device."""
+    if factor.is_cpu and factor.is_pinned():
+        # A scaler on a GPU has sent the factor and the flag to the host, and has not waited for them.
+        torch.accelerator.synchronize()
     whole = [it for it in grads if isinstance(it, Placeholder) and it.is_whole]
     if finite := [it.source.unscale(factor.reshape(())) for it in whole]:
         found_inf.masked_fill_(~torch.stack(finite).all(), 1.0)

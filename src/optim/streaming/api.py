@@ -11,6 +11,7 @@ from torch import nn
 
 from ...core.runtime.placement import parse_offload
 from ...core.step.signals import DeferredSignals
+from ..hooks.obstacles import compiled_by_block
 from . import checks, host, modules
 from .blocks import size_of
 from .plan import Plan
@@ -41,6 +42,7 @@ class Streaming:
             runner.modules.clear()
             for module in streamed:
                 modules.release(module)
+                compiled_by_block.discard(module)
             runner.cache.clear()
             runner.cache.downloader.abandon()
             for module in streamed:
@@ -100,6 +102,7 @@ def stream(
     with contextlib.ExitStack() as undo:
         undo.callback(Streaming(runner).remove)
         runner.adopt(model)
+        compiled_by_block.add(model)
         _move_buffers(model, device)
         undo.pop_all()
     return Streaming(runner)

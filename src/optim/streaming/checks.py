@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
+from ..hooks.base import hooks_on
 from .blocks import has_parameters, is_callable
 from .host import is_dense
 from .modules import runner_of
@@ -131,3 +132,20 @@ def check_separate(params: dict[str, nn.Parameter]) -> None:
                 f"cannot move parameters {first!r} and {second!r}, which share memory; tie them by "
                 "giving both modules the same Parameter"
             )
+
+
+def check_autocast(device: torch.device, params: Iterable[nn.Parameter]) -> None:
+    """Raise if a `GradScaler` would unscale ordinary gradients on the host.
+
+    It reads its factor there before the copy from the device has arrived. The store waits for it.
+    """
+    kind = device.type
+    if kind == "cpu" or not torch.is_autocast_enabled(kind):
+        return
+    is_float16 = torch.get_autocast_dtype(kind) == torch.float16
+    if is_float16 and any(it.requires_grad and not hooks_on(it) for it in params):
+        raise RuntimeError(
+            "a streamed model cannot train under float16 autocast with ordinary gradients, as torch's "
+            "GradScaler does not unscale them reliably on the host; use bfloat16, or give a slimstep "
+            'optimizer gradients="int8" or "fp32"'
+        )

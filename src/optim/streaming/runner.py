@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from ...core.runtime.placement import Offload
-from . import host, modules
+from . import checks, host, modules
 from .blocks import Block, has_parameters
 from .cache import Cache, in_backward
 from .plan import Plan
@@ -143,6 +143,9 @@ class Runner:
         self._passes += 1
         if not self._thread.is_generating:
             self._follow_changes()
+        if is_training and torch.is_grad_enabled():
+            params = (it for block in self.cache.plan.blocks for it in block.params)
+            checks.check_autocast(self.device, params)
         self.cache.end_pass(recheck=not self._thread.is_generating)
         self.cache.is_watching = is_training not in self._watched_modes
 
