@@ -8,7 +8,9 @@ import functools
 import pydoc_data.topics
 import sys
 
-from common import ROOT, ao, bnb, save
+import bitsandbytes.optim as bnb
+import torchao.optim as ao
+from common import ROOT, save
 
 sys.path.insert(0, str(ROOT / "tests" / "support"))
 

@@ -28,8 +28,9 @@ class UncorrectedAdamW(slim.AdamW):
 #: The class and its options. The first is the baseline.
 ADAMW = {
     "fp32": (slim.AdamW, {"state": "fp32"}),
-    "int2": (slim.AdamW, {"state": "int2"}),
+    "int8": (slim.AdamW, {"state": "int8"}),
     "int4": (slim.AdamW, {"state": "int4"}),
+    "int2": (slim.AdamW, {"state": "int2"}),
     "int4, uncorrected": (UncorrectedAdamW, {"state": "int4"}),
     "no momentum": (slim.AdamW, {"state": "fp32", "betas": (0.0, 0.999)}),
 }

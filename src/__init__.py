@@ -35,7 +35,7 @@ from .migrations.pickles import register_old_paths as _register_old_paths
 from .optimizer import Optimizer
 from .optimizers import *  # noqa: F403
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "CheckpointError", "DeviceId", "GradientAccumulator", "LossScaler", "LowPrecisionState",
     "MultiGradients", "NonFiniteError", "Optimizer", "Rule", "SlimstepWarning", "Sparse", "State",
