@@ -51,7 +51,7 @@ def memory():
     axis.invert_yaxis()
     axis.tick_params(axis="y", length=0)
     axis.set(xlabel="MB, counted on a simulated device", xlim=(0, 1.08 * max(peaks)))
-    parts = {"weights, gradients and state": 1.0, "activations, logits and scratch": 0.3}
+    parts = {"kept between micro-batches": 1.0, "more in forward and backward": 0.3}
     handles = [Patch(color=colours[-1], alpha=alpha, label=it) for it, alpha in parts.items()]
     axis.legend(handles=handles, loc="lower right", frameon=False)
     figure.suptitle(

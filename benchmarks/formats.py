@@ -103,7 +103,7 @@ def fine_tune(kind, options, seed, steps):
 #: The function, and its number of steps.
 TASKS = {
     "small-batch": (functools.partial(from_scratch, lr=3e-3, batch=4), 1000),
-    "large-batch": (functools.partial(from_scratch, lr=8e-3, batch=24), 400),
+    "large-batch": (functools.partial(from_scratch, lr=8e-3, batch=24), 1000),
     "fine-tune": (fine_tune, 100),
     "rules": (functools.partial(from_scratch, batch=4), 500),
 }

@@ -4,6 +4,7 @@ The device is the tests' simulated one, whose memory is counted and then taken o
 """
 
 import argparse
+import gc
 import multiprocessing
 import os
 import re
@@ -105,7 +106,8 @@ def measure(folder, case, length):
         model.save_pretrained(saved)
         optimizer.save(f"{saved}/optimizer.state")
         report("peak in saving", peak.take())
-        del model, optimizer
+        del model, optimizer, plan
+        gc.collect()  # A resume has no earlier model beside it.
         peak.take()
         model, optimizer = start(saved, case)
         optimizer.load(f"{saved}/optimizer.state")

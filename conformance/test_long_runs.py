@@ -27,6 +27,18 @@ def test_amsgrad_does_not_keep_upward_roundings(subject):
     np.testing.assert_allclose(result["int4"]["log-normal"].travel, 1, atol=0.15)
 
 
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [(ss.AdEMAMix, {}), (ss.AdamW, {"betas": (0.99, 0.9)}), (ss.AdamW, {"amsgrad": True})],
+)
+def test_a_name_gives_enough_bits_to_a_root_that_long_lived_states_depend_on(
+    subject, kind, options
+):
+    names = ["log-normal", "falls by 10"]
+    for figures in regimes.replay(subject, kind, options, ["int2"], names, 1500)["int2"].values():
+        np.testing.assert_allclose(figures.travel, 1, atol=0.1)
+
+
 def test_corrected_momentum_holds_in_every_regime(subject):
     """Apart from a spread of 10⁶ within a block, which is beyond the range of a 4-bit √v."""
     formats, names = ["int4", "int2"], [it for it in regimes.REGIMES if it != "spread"]

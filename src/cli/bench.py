@@ -105,7 +105,7 @@ def _torch_steps(params: list[Any], ours: bool, others: bool) -> Iterator[tuple[
     if ours:
         makers |= {
             f"slimstep {s}": functools.partial(optim.AdamW, state=s)
-            for s in ("fp32", "int8", "int4")
+            for s in ("fp32", "int8", "int4", "int2")
         }
     optimizers = {name: make(params) for name, make in makers.items()}
     optimizers |= _other_optimizers(params, _OTHER_LIBRARIES if others else ())
@@ -131,7 +131,7 @@ def _steps(options: argparse.Namespace, device: DeviceId) -> Iterator[tuple[str,
         for tensor, grad in zip(tensors, grads):
             tensor.grad = share(grad)
         yield from _torch_steps(tensors, backend.name == "torch", not options.no_peers)
-    for state in ("fp32", "int8", "int4") if backend.name != "torch" else ():
+    for state in ("fp32", "int8", "int4", "int2") if backend.name != "torch" else ():
         optimizer = AdamW(state=state, backend=backend.name)
         yield (
             f"slimstep {state}",

@@ -62,6 +62,7 @@ def test_bench_reports_each_contender(backend, tmp_path, monkeypatch):
     sizes = {name: round(result["bytes"], 2) for name, result in results.items()}
     assert sizes == {
         "torch fused float32": 8, "slimstep fp32": 8, "slimstep int8": 2.05, "slimstep int4": 1.09,
+        "slimstep int2": 0.84,
         "plain pass": 2,
     }  # fmt: skip
 

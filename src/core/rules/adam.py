@@ -48,9 +48,14 @@ def decays(h: Hyper) -> dict[str, Scalar]:
 
 
 def least_bits(h: Hyper) -> dict[str, int]:
-    """A momentum needs 8 bits if it sums the errors of many steps, or outlives the √v that scales it."""
+    """Return the states that need 8 bits.
+
+    A momentum does if it sums the errors of many steps. If it outlives the √v that scales it, both do,
+    or it would shrink each time that √v is rounded. And amsgrad's maximum keeps what 4 bits get wrong.
+    """
     beta1, beta2 = h.betas[:2]
-    return {"m": 8} if beta1 > 0.97 or beta1 * beta1 > beta2 else {}
+    names = ["m", "v"] if beta1 * beta1 > beta2 else ["m"] if beta1 > 0.97 else []
+    return dict.fromkeys(names + ["v", "vmax"] * getattr(h, "amsgrad", False), 8)
 
 
 def normalised(xp: Namespace, average: Array, new: Moments, h: Hyper, factor: Scalar) -> Array:

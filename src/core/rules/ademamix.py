@@ -54,8 +54,8 @@ def _check(h: Hyper) -> None:
 
 
 def _least_bits(h: Hyper) -> dict[str, int]:
-    """In 4 bits, rounding errors swamp the slow momentum."""
-    return {"slow": 8} | least_bits(h)
+    """In 4 bits, rounding errors swamp the slow momentum, and those of the √v that it outlives halve it."""
+    return {"slow": 8, "v": 8} | least_bits(h)
 
 
 def _bitsandbytes_group(group: Entries) -> Entries:

@@ -44,6 +44,11 @@ def _momentum_term(xp: Namespace, param: Array, grad: Array, new: Moments, h: Hy
     return normalised(xp, new["m"], new, h, h.lr * _mu(xp, h, h.step + 1))
 
 
+def _least_bits(h: Hyper) -> dict[str, int]:
+    """With a momentum of 2 bits, its held-out loss is worse than float32's."""
+    return {"m": 4} | least_bits(h)
+
+
 def _check(h: Hyper) -> None:
     as_float(h.momentum_decay, "momentum_decay", 0)
 
@@ -64,7 +69,7 @@ NADAM = Rule(
     offset=offset,
     decays=decays,
     linear_in={"m": _momentum_term},
-    least_bits=least_bits,
+    least_bits=_least_bits,
     foreign=Foreign(
         "NAdam", TORCH_MOMENTS | {"product": "mu_product"}, corrects_bias=True, in_torch=True
     ),
