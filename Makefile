@@ -15,11 +15,14 @@ test: $(VENV)/.installed
 test-fast: $(VENV)/.installed
 	$(VENV)/bin/pytest -n 2 --dist worksteal -m "not (slow or system or huge)"
 
-# DeepSpeed gets a folder of its own, as transformers and Accelerate import it wherever they find it.
-test-deepspeed: $(VENV)/.installed
-	$(VENV)/bin/pip install -q --upgrade --no-deps --no-build-isolation --target $(VENV)/deepspeed \
-		deepspeed einops hjson py-cpuinfo
+test-deepspeed: $(VENV)/deepspeed
 	PYTHONPATH=$(abspath $(VENV))/deepspeed $(VENV)/bin/pytest tests/distributed/test_deepspeed.py
+
+# DeepSpeed gets a folder of its own, as transformers and Accelerate import it wherever they find it.
+$(VENV)/deepspeed: $(VENV)/.installed
+	$(VENV)/bin/pip install -q ninja
+	$(VENV)/bin/pip install -q --upgrade --no-deps --no-build-isolation --target $@ \
+		deepspeed einops hjson py-cpuinfo
 
 # Every rule, format and dtype on the simulated GPUs. Run it when a generator of kernels changes.
 test-gpu-simulated: $(VENV)/.installed
@@ -52,12 +55,9 @@ gpu-check:
 gpu-bundle: $(VENV)/.installed
 	$(VENV)/bin/python tools/gpu_bundle.py
 
-figures: $(VENV)/.installed
-	mkdir -p build/benchmarks
-	$(VENV)/bin/slimstep bench --json build/benchmarks/bench.json
-	$(VENV)/bin/python benchmarks/accuracy.py --rules AdamW
-	$(VENV)/bin/python benchmarks/device_memory.py
-	$(VENV)/bin/python benchmarks/figures.py
+# Every figure of docs/benchmarks.md.
+figures: $(VENV)/deepspeed
+	PATH="$(abspath $(VENV))/bin:$$PATH" DEEPSPEED=$(abspath $(VENV))/deepspeed benchmarks/all.sh
 
 $(VENV)/.installed: EXTRA = dev
 $(DEMO_VENV)/.installed: EXTRA = demo

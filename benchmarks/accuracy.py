@@ -10,7 +10,6 @@ import functools
 import bitsandbytes.optim as bnb
 import torch
 import torchao.optim as ao
-from common import save
 from language_model import Transformer, batches, tokens
 
 import slimstep.optim as slim
@@ -93,17 +92,14 @@ def main():
                 )
         trainer.step()
 
-    results, rows = {}, []
+    rows = []
     for rule, group in replays.items():
         (_, reference), *others = group.items()
         for name, other in others:
             each = sum(other.errors) / len(other.errors)
             total = float((other.total - reference.total).norm() / reference.total.norm())
-            results.setdefault(rule, {})[name] = {"each": each, "sum": total}
             rows.append((rule, name, f"{each:.3g}", f"{total:.3g}"))
     print(table(("rule", "optimizer", "error of an update", "error of their sum"), rows))
-    if "AdamW" in results:
-        save("accuracy", results["AdamW"])
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Fused optimizers with 8-bit and 4-bit state, for any array-API array.
+"""Fused optimizers with state of 8, 4 or 2 bits, for any array-API array.
 
 The optimizers here step arrays, or trees of them. `slimstep.optim` has them as subclasses of
 `torch.optim.Optimizer`, and `slimstep.jax` as gradient transformations.
