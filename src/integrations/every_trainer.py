@@ -129,7 +129,8 @@ class _OnTrainBegin(TrainerCallback):  # type: ignore[misc]
 
 
 def _subclasses(cls: type) -> Iterator[type]:
-    for subclass in type.__subclasses__(cls):
+    children: list[type] = cls.__subclasses__()
+    for subclass in children:
         yield subclass
         yield from _subclasses(subclass)
 

@@ -17,8 +17,8 @@ def graph_breaks_between_blocks(model: torch.nn.Module) -> Iterator[None]:
     """Give each of the model's repeated layers a graph of its own, if one graph would span them."""
     blocks, breaker = set(find_layers(model)), _GraphBreaker()
     with contextlib.ExitStack() as hooks:
-        compiled_by_block.add(model)
-        hooks.callback(compiled_by_block.discard, model)
+        compiled_by_block.update(blocks)
+        hooks.callback(compiled_by_block.difference_update, blocks)
         for module in model.modules():
             if module in blocks:
                 hooks.enter_context(module.register_forward_pre_hook(breaker.before_block))

@@ -29,6 +29,11 @@ pytestmark = pytest.mark.slow
 FOLDER = Path(__file__).parents[1] / "fixtures" / "0.2.0" / "jax"
 #: The cases whose steps are now corrected for the rounding of their momentum.
 CORRECTED = ("adamw-int4", "ademamix-int4", "adamw-by-name")
+#: The cases whose format's name now gives some states more bits, and the formats that they had.
+WIDENED = {
+    "lion-int4": {"m": "int4"},
+    "ademamix-int4": dict.fromkeys(("m", "v", "slow"), "int4"),
+}
 
 
 @functools.cache
@@ -71,12 +76,13 @@ def moments_of(state, description="m:average/v,v:magnitude"):
 @pytest.mark.parametrize("case", JAX_CASES)
 def test_the_state_of_slimstep_jax_goes_on(case):
     tx, state = jax_transformation(case), restored("jax")["pickle"][case]
+    if case in WIDENED:  # A dict gives the arrays that the name gave in that release.
+        tx = getattr(slimstep.jax, JAX_CASES[case][0])(LR, min_size=100, state=WIDENED[case])
     template = jax.eval_shape(tx.init, tree(0))
     from_flax = serialization.from_state_dict(template, restored("jax")["flax"][case])
     assert_equal_trees(from_flax, state)
-    if (
-        case in CORRECTED
-    ):  # It steps, and in float32, which needs no correction, as the release did.
+    if case in CORRECTED:
+        # It steps, and in float32, which needs no correction, as the release did.
         jax.eval_shape(tx.update, tree(0), state, tree(0))
         exact = getattr(slimstep.jax, JAX_CASES[case][0])(LR, state="fp32")
         assert_next_update("jax", case, exact, from_optax_state(exact, state, tree(0)))
@@ -94,6 +100,14 @@ def test_it_opens_with_orbaxs_template_or_with_none(case):
         assert_equal_trees(checkpointer.restore(FOLDER / "jax.orbax", arguments)[case], expected)
     for way in "flax", "orbax":
         assert_equal_trees(from_optax_state(tx, restored("jax")[way][case], tree(0)), expected)
+
+
+@pytest.mark.parametrize("way", ["pickle", "flax", "orbax"])
+def test_it_converts_to_the_formats_that_its_name_now_gives(way):
+    tx, exact = jax_transformation("ademamix-int4"), slimstep.jax.ademamix(LR, state="fp32")
+    state = from_optax_state(tx, restored("jax")[way]["ademamix-int4"], tree(0))
+    assert jax.tree.structure(state) == jax.tree.structure(jax.eval_shape(tx.init, tree(0)))
+    assert_next_update("jax", "ademamix-int4", exact, from_optax_state(exact, state, tree(0)), 0.1)
 
 
 def test_it_converts_to_another_format():

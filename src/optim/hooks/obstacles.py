@@ -11,7 +11,7 @@ from ...core.errors import warn
 from ..distributed.sharding import is_distributed
 from ..wrappers import compiled_modules, ddp_wrappers
 
-#: Models in which each block gets a graph of its own, even if they are compiled whole.
+#: The modules of models whose blocks get a graph each, even if the model is compiled whole.
 compiled_by_block: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _UNDER_DDP = """\
 {action} cannot be combined with DistributedDataParallel, which keeps its own copy of all gradients \

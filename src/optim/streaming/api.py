@@ -102,7 +102,7 @@ def stream(
     with contextlib.ExitStack() as undo:
         undo.callback(Streaming(runner).remove)
         runner.adopt(model)
-        compiled_by_block.add(model)
+        compiled_by_block.update(runner.modules)
         _move_buffers(model, device)
         undo.pop_all()
     return Streaming(runner)

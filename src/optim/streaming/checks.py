@@ -134,7 +134,7 @@ def check_separate(params: dict[str, nn.Parameter]) -> None:
             )
 
 
-def check_autocast(device: torch.device, params: Iterable[nn.Parameter]) -> None:
+def check_autocast(device: torch.device, params: Iterable[torch.Tensor]) -> None:
     """Raise if a `GradScaler` would unscale ordinary gradients on the host.
 
     It reads its factor there before the copy from the device has arrived. The store waits for it.
