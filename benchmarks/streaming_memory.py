@@ -22,7 +22,7 @@ from language_shapes import SHAPES, random_model, step
 
 import slimstep.optim as so
 from slimstep.core.runtime.scratch import default_folder
-from slimstep.optim.streaming.plan import Plan
+from slimstep.optim.streaming.plan import MemoryPlan
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 import second_device
@@ -79,7 +79,7 @@ def measure(folder, case, length):
     before, peak, counts = anonymous_bytes(), Peak(), second_device.counts()
 
     model, optimizer = start(folder / "model", case)
-    plan, count = Plan(model), sum(it.numel() for it in model.parameters())
+    plan, count = MemoryPlan(model), sum(it.numel() for it in model.parameters())
     largest = max(it.nbytes for it in model.parameters())
     print(f"{case}: {count:,} parameters; the process had {before / 1e6:.0f} MB before")
 

@@ -33,7 +33,7 @@ import slimstep.optim as slim
 from slimstep import Sparse
 from slimstep.core.rules import MUON
 from slimstep.optim.distributed.sharding import join_shards
-from slimstep.optim.hooks.placeholder import Source, blank_like, placeholder_for
+from slimstep.optim.hooks.placeholder import GradientSource, blank_like, placeholder_for
 
 #: Uneven and empty shards, three of one shape, one alone, a convolution, and stacks of experts.
 MATRICES = [(7, 10), (7, 10), (7, 10), (1, 12), (12, 4), (5, 3, 2, 2), (3, 6, 4), (1, 5, 8)]
@@ -130,7 +130,7 @@ def test_host_shards_stay_on_the_host():
     param, part = next(sharded([(4, 3)]).parameters()), torch.ones(2, 3)
     with mock.patch.object(type(mesh()), "device_type", "cuda"):
         joined = join_shards(part, param, (4, 3))
-        placeholder = placeholder_for(param, Source(blank_like(part)))
+        placeholder = placeholder_for(param, GradientSource(blank_like(part)))
     assert joined.to_local().data_ptr() == part.data_ptr() and joined.shape == (4, 3)
     assert placeholder.is_cpu and placeholder.shape == (4, 3)
 

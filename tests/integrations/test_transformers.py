@@ -55,7 +55,7 @@ def optimizer_of(trainer):
         {"max_grad_norm": 0},
         {"gradient_accumulation_steps": 1, "lr_scheduler_type": "cosine"},
         {"gradient_accumulation_steps": 5, "per_device_train_batch_size": 8},  # Uneven epochs.
-        {"activation_checkpointing": True},
+        pytest.param({"activation_checkpointing": True}, marks=pytest.mark.dev_libraries),
         {"bf16": True},
     ],
     ids=str,
@@ -314,12 +314,17 @@ def test_a_train_method_from_before_configure_is_refused(make):
         start()
 
 
+class Block(torch.nn.Linear):
+    def forward(self, x):  # Older torch compiles no `forward` of its own alone.
+        return x @ self.weight + self.bias
+
+
 class TwoBlocks(torch.nn.Module):
     """Small enough to compile quickly."""
 
     def __init__(self):
         super().__init__()
-        self.blocks = torch.nn.ModuleList(torch.nn.Linear(8, 8) for _ in range(2))
+        self.blocks = torch.nn.ModuleList(Block(8, 8) for _ in range(2))
 
     def forward(self, input_ids, **_):
         hidden = input_ids.float()
@@ -364,12 +369,17 @@ def test_configuring_again_replaces_the_first(make):
     [
         ("Adafactor", "adafactor", ADAMS),
         ("Adagrad", "adagrad", ADAMS),
-        ("AdEMAMix", "ademamix", {}),
-        ("Lion", "lion_32bit", {"adam_epsilon": None}),
         ("RMSprop", "rmsprop", ADAMS),
         ("SGD", "sgd", ADAMS),
-        ("ScheduleFreeAdamW", "schedule_free_adamw", {"warmup_steps": 3}),
-        ("ScheduleFreeAdamW", "schedule_free_adamw", {"warmup_steps": 0.5}),
+        *(
+            pytest.param(*it, marks=pytest.mark.dev_libraries)
+            for it in (
+                ("AdEMAMix", "ademamix", {}),
+                ("Lion", "lion_32bit", {"adam_epsilon": None}),
+                ("ScheduleFreeAdamW", "schedule_free_adamw", {"warmup_steps": 3}),
+                ("ScheduleFreeAdamW", "schedule_free_adamw", {"warmup_steps": 0.5}),
+            )
+        ),
     ],
 )
 def test_a_name_means_what_trainers_own_does(make, name, optim, arguments):
@@ -395,6 +405,7 @@ def test_muon_adamw_picks_its_groups_and_resumes(make, tmp_path):
     )
 
 
+@pytest.mark.dev_libraries
 @pytest.mark.parametrize("loads_best", [False, True])
 def test_schedule_free_saves_and_ends_with_its_averaged_weights(make, tmp_path, loads_best):
     def run(*name, optim=None, **options):
@@ -424,6 +435,7 @@ def test_schedule_free_saves_and_ends_with_its_averaged_weights(make, tmp_path, 
         assert_same_run(resumed, reference)
 
 
+@pytest.mark.dev_libraries
 @pytest.mark.parametrize(
     ("event", "how"),
     [
@@ -620,6 +632,7 @@ def test_on_flat_slices_what_needs_the_whole_is_refused(make, wrapper):
         assert built(trainer, "AdamW8bit").max_grad_norm is None
 
 
+@pytest.mark.dev_libraries  # torch 2.6 cannot run FSDP2 on a CPU.
 def test_ddp_and_fsdp2_on_two_ranks(python, root):
     scenarios = [
         "ddp",

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils import checkpoint
 
 import slimstep.optim as so
-from slimstep.optim.streaming.plan import Plan
+from slimstep.optim.streaming.plan import MemoryPlan
 
 pytestmark = pytest.mark.second_device
 
@@ -133,7 +133,7 @@ def test_a_tensor_larger_than_the_pinned_buffers(monkeypatch):
     monkeypatch.setattr("slimstep.optim.streaming.plan._MOST_UPLOAD_BYTES", 512)
     monkeypatch.setattr("slimstep.optim.streaming.plan._MOST_DOWNLOAD_BYTES", 2048)
     resident, streamed = pair(lambda: Stack(width=33, depth=2))
-    assert Plan(streamed).host_bytes == 4 * 512 + 2048
+    assert MemoryPlan(streamed).host_bytes == 4 * 512 + 2048
     assert_trains_alike(resident, streamed)
 
 

@@ -13,7 +13,7 @@ from streamed_models import TOKENS, Stack, loss_of, pair
 
 import slimstep.optim as so
 from slimstep.optim.streaming.blocks import size_of
-from slimstep.optim.streaming.plan import Plan
+from slimstep.optim.streaming.plan import MemoryPlan
 
 pytestmark = pytest.mark.second_device
 #: More than the activations of `wide`, and less than half of one of its layers.
@@ -86,7 +86,7 @@ def test_three_blocks_and_two_fetches(case, floor):
                 model.embedding.weight.nbytes if isinstance(model, Stack) else 0
             )
             assert it.blocking_copies == 1, "the tokens"
-    assert counts().pinned >= Plan(model).host_bytes
+    assert counts().pinned >= MemoryPlan(model).host_bytes
 
 
 def test_a_weight_that_is_read_from_outside_its_layer_comes_alone():
@@ -103,7 +103,7 @@ def test_autocast_keeps_no_casts(frozen, floor):
     model.model.layers.requires_grad_(not frozen)
     so.stream(model, DEVICE)
     it = measured(model, functools.partial(torch.autocast, DEVICE, torch.bfloat16))
-    assert it.peak - floor <= Plan(model).working_bytes + 2 * ACTIVATIONS
+    assert it.peak - floor <= MemoryPlan(model).working_bytes + 2 * ACTIVATIONS
 
 
 def test_the_next_block_is_on_its_way_in_forward_and_in_backward(floor):
@@ -121,7 +121,7 @@ def test_the_next_block_is_on_its_way_in_forward_and_in_backward(floor):
 def test_what_fits_the_budget_stays_until_the_step(extra_layers, floor):
     model = wide()
     layer, total = size_of(model.layers[0].parameters()), size_of(model.parameters())
-    budget = Plan(model).working_bytes + extra_layers * layer
+    budget = MemoryPlan(model).working_bytes + extra_layers * layer
     so.stream(model, DEVICE, budget=budget)
     optimizer = so.SGD(model.parameters(), 0.01)
     with second_device.capped(floor + int(budget) + ACTIVATIONS):

@@ -44,7 +44,11 @@ def every_kind_of_state(matrix):
     """
     sample = every_format(matrix)
     floats = dict(zip(dict.fromkeys(it.case for it in sample), itertools.cycle(_FLOAT_FORMATS)))
-    return [it for it in sample if it.case == "adamw" or it.format in ("int8", floats[it.case])]
+    cells = [it for it in sample if it.case == "adamw" or it.format in ("int8", floats[it.case])]
+    # A correction in float32 beside weights in float64.
+    return cells + [
+        it._replace(dtype="float64") for it in sample if (it.case, it.format) == ("sgd", "int4")
+    ]
 
 
 _FLOAT_FORMATS = ("fp32", "fp16", "bf16")

@@ -1,5 +1,6 @@
 """Try a GPU kernel on a little made-up data before it is trusted with a user's."""
 
+import dataclasses
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -90,6 +91,7 @@ def probe(
     """Raises `Unavailable` unless `launch` does what the portable path does, and nothing else."""
     rng, scalars, keys = np.random.default_rng(0), _Scalars(), [12345, 7, 99]
     tensors = _STACKS if kernel.factored else _TENSORS
+    has_packed_codes = any(it.packed for it in kernel.buffers.values())
     sizes, shapes = [size for size, _ in tensors], _MATRIX_SHAPES
     given = [
         {
@@ -141,6 +143,8 @@ def probe(
                 wanted = outputs.get(name, inputs[name])
                 if buffer.per == "element" and not buffer.packed:
                     got, wanted = got[is_alike], wanted[is_alike]
+                if buffer.element == "float64" and has_packed_codes:
+                    buffer = dataclasses.replace(buffer, element="float32")  # As its correction is.
                 require(_agree(got, wanted, name, buffer), repr(name))
             if totals:  # A sum of squares that has left float32's range is not used.
                 usable = (np.array(expected) < 1e30) & (

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 from typing import Any
 
-from ...optim.streaming.plan import Plan
+from ...optim.streaming.plan import MemoryPlan
 from . import batches, models, tracing
 from .usage import MicroBatch, Moment, Streamed
 
@@ -45,7 +45,7 @@ class BuiltModel:
 
     def streamed(self) -> Streamed:
         """What `slimstep.optim.stream` takes with no budget."""
-        plan = Plan(self._model)
+        plan = MemoryPlan(self._model)
         forward = max(it.size for it in plan.blocks) + plan.layer_bytes
         forward += sum(it.size for it in plan.small)
         # A gradient too large for the pinned buffer gets memory of its own, and a tied one has two.

@@ -20,7 +20,7 @@ from ...core.step.signals import DeferredSignals
 from ..distributed.sharding import join_shards, shard_like, shard_of, to_local
 from ..parameters import gradient_dtype
 from .base import HookedParameter, Hooks, hooks_on, weakly
-from .placeholder import Placeholder, Source, outside_inference_mode, placeholder_for
+from .placeholder import GradientSource, Placeholder, outside_inference_mode, placeholder_for
 from .stored_gradient import DecodedGradients, StoredGradient
 
 
@@ -59,7 +59,7 @@ class _Slot:
     def return_sum(self, total: GradientSum) -> None:
         self.spare = total
 
-    def take_assigned(self, beside: Sequence[Source]) -> None:
+    def take_assigned(self, beside: Sequence[GradientSource]) -> None:
         self._hooks.take_assigned(self._entry, beside)
 
     def noise(self, total: GradientSum) -> tuple[int, Scalar]:
@@ -169,7 +169,7 @@ class AccumulationHooks(Hooks[_Entry]):
         assert entry.slot
         return StoredGradient(weakref.ref(entry.slot), entry.blank(dtype), self._decoded)
 
-    def take_assigned(self, entry: _Entry, beside: Sequence[Source] = ()) -> None:
+    def take_assigned(self, entry: _Entry, beside: Sequence[GradientSource] = ()) -> None:
         """Make a stored gradient of a tensor that a script has assigned to `.grad`, and let go of."""
         param, grad = entry.param, entry.param.grad
         source = grad.source if isinstance(grad, Placeholder) else None

@@ -11,11 +11,11 @@ from ...core.step.engine import Engine
 from ...core.step.signals import DeferredSignals
 from ..distributed.sharding import shard_like, to_local
 from .base import HookedParameter, Hooks, weakly
-from .placeholder import Placeholder, Source, placeholder_for
+from .placeholder import GradientSource, Placeholder, placeholder_for
 from .step_gate import StepGate
 
 
-class _AppliedGradient(Source):
+class _AppliedGradient(GradientSource):
     """A gradient that has been applied and freed. Only its norm is left, which trainers log."""
 
     refusal = (

@@ -1,4 +1,4 @@
-"""What `.grad` holds once the gradient has been freed: a tensor that forwards each use to a `Source`.
+"""What `.grad` holds once the gradient has been freed: a tensor that forwards each use to its source.
 
 With None there, `clip_grad_norm_` would quietly do nothing, and `zero_grad` would leave no trace.
 """
@@ -15,7 +15,7 @@ from ..distributed.sharding import is_dtensor, join_shards
 _ALIASES = ("alias", "detach")
 
 
-class Source:
+class GradientSource:
     """The gradient behind a placeholder and its views. This base refuses every use of its values."""
 
     #: The message of that refusal.
@@ -25,7 +25,9 @@ class Source:
         #: A tensor with the gradient's shape, strides, dtype and device, and no memory.
         self.blank = blank
 
-    def decoded(self, writes: bool, beside: Sequence["Source"]) -> AbstractContextManager[Any]:
+    def decoded(
+        self, writes: bool, beside: Sequence["GradientSource"]
+    ) -> AbstractContextManager[Any]:
         """Gives the values as a tensor like `blank`, for an operator on these sources."""
         raise RuntimeError(self.refusal)
 
@@ -33,7 +35,7 @@ class Source:
         """The values as a tensor that stays the gradient's memory for as long as anyone holds it."""
         raise RuntimeError(self.refusal)
 
-    def replacement(self, values: torch.Tensor) -> "Source":
+    def replacement(self, values: torch.Tensor) -> "GradientSource":
         """A new source for the same parameter, with `values` as its memory."""
         raise RuntimeError(self.refusal)
 
@@ -65,12 +67,12 @@ class Source:
 class Placeholder(torch.Tensor):
     """A gradient, or a view of one, that has the real shape and strides and no memory."""
 
-    source: Source
+    source: GradientSource
     #: A plain tensor with this view's shape, strides and offset, and no memory.
     blank: torch.Tensor
 
     @classmethod
-    def of(cls, source: Source, blank: torch.Tensor) -> "Placeholder":
+    def of(cls, source: GradientSource, blank: torch.Tensor) -> "Placeholder":
         """The view of `source` that `blank` describes."""
         with outside_inference_mode():
             placeholder = blank.data.as_subclass(cls)
@@ -151,7 +153,7 @@ class Placeholder(torch.Tensor):
         return format(self.clone(), spec) if spec or not self.ndim else repr(self)
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
-        if type(self.source).decoded is Source.decoded:
+        if type(self.source).decoded is GradientSource.decoded:
             return "<a gradient that slimstep consumed during backward>"
         return repr(self.clone())
 
@@ -183,7 +185,7 @@ def blank_like(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.
     return blank
 
 
-def placeholder_for(param: torch.Tensor, source: Source) -> torch.Tensor:
+def placeholder_for(param: torch.Tensor, source: GradientSource) -> torch.Tensor:
     """A value for `param.grad`, sharded like the parameter."""
     with outside_inference_mode(), torch.no_grad():
         if is_dtensor(param):

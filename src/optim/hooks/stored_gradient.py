@@ -12,7 +12,7 @@ from ...core.arrays import Scalar, dtype_name
 from ...core.gradients.store import GradientSum, measure_sums
 from ...core.locks import fork_safe_lock
 from ...core.quantization.rounding import noise_key
-from .placeholder import Source, blank_like, outside_inference_mode
+from .placeholder import GradientSource, blank_like, outside_inference_mode
 
 _CAPTURED = (
     "only one of backward and step() is in a CUDA graph, and a replay cannot keep the gradient store "
@@ -29,7 +29,7 @@ class Owner(Protocol):
     def return_sum(self, total: GradientSum) -> None:
         """Keep a sum that is no longer needed, for the next gradient."""
 
-    def take_assigned(self, beside: Sequence[Source]) -> None:
+    def take_assigned(self, beside: Sequence[GradientSource]) -> None:
         """If a script has assigned an ordinary tensor to `.grad`, make that a stored gradient."""
 
     def noise(self, total: GradientSum) -> tuple[int, Scalar]:
@@ -51,7 +51,7 @@ class DecodedGradients:
         self._latest: weakref.WeakSet[StoredGradient] = weakref.WeakSet()
         self._held: weakref.WeakSet[StoredGradient] = weakref.WeakSet()
 
-    def make_room(self, gradient: "StoredGradient", beside: Sequence[Source] = ()) -> None:
+    def make_room(self, gradient: "StoredGradient", beside: Sequence[GradientSource] = ()) -> None:
         """Compress the others before this one is decoded."""
         vacated, self.vacated = self.vacated, []
         for owner in filter(None, (it() for it in vacated)):
@@ -67,7 +67,7 @@ class DecodedGradients:
         self._latest.add(gradient)
 
 
-class StoredGradient(Source):
+class StoredGradient(GradientSource):
     """A gradient's values: a `GradientSum`, or an ordinary tensor while it is decoded.
 
     It lives as long as a placeholder does, so one that a script keeps past `zero_grad()` keeps its
@@ -122,7 +122,9 @@ class StoredGradient(Source):
         return total, noise_key(key, str(self._edits)) if self._edits else key, steps
 
     @contextlib.contextmanager
-    def decoded(self, writes: bool, beside: Sequence[Source] = ()) -> Iterator[torch.Tensor]:
+    def decoded(
+        self, writes: bool, beside: Sequence[GradientSource] = ()
+    ) -> Iterator[torch.Tensor]:
         with self._others.lock:
             if self._tensor is None:
                 self._others.make_room(self, beside)
@@ -139,7 +141,9 @@ class StoredGradient(Source):
             self._is_shared = True
             return values
 
-    def replacement(self, values: torch.Tensor, beside: Sequence[Source] = ()) -> "StoredGradient":
+    def replacement(
+        self, values: torch.Tensor, beside: Sequence[GradientSource] = ()
+    ) -> "StoredGradient":
         values = values.contiguous() if 0 in values.stride() else values
         gradient = StoredGradient(self.owner, blank_like(values), self._others)
         with self._others.lock:

@@ -14,7 +14,7 @@ from ...core.step.signals import DeferredSignals
 from ..hooks.obstacles import compiled_by_block
 from . import checks, host, modules
 from .blocks import size_of
-from .plan import Plan
+from .plan import MemoryPlan
 from .runner import Runner
 from .streams import has_streams
 
@@ -94,7 +94,7 @@ def stream(
     disk = place if offload == "disk" else None
     moving = {name: it for name, it in model.named_parameters() if disk or not it.is_cpu}
     checks.check_separate(moving)
-    buffer_bytes = Plan(model, layers).host_bytes if has_streams(device) else 0
+    buffer_bytes = MemoryPlan(model, layers).host_bytes if has_streams(device) else 0
     host.check_room([] if disk else list(model.parameters()), buffer_bytes)
 
     runner = Runner(model, device, layers, budget, disk)

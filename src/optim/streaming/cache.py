@@ -9,7 +9,7 @@ from torch.utils.module_tracker import ModuleTracker
 
 from .blocks import Block
 from .downloads import Downloader
-from .plan import Plan
+from .plan import MemoryPlan
 from .uploads import Copy, Uploader
 
 _TRACKER = ModuleTracker()
@@ -32,7 +32,7 @@ class Cache:
     for the next, and a wrong guess costs only a wasted copy.
     """
 
-    def __init__(self, plan: Plan, device: torch.device) -> None:
+    def __init__(self, plan: MemoryPlan, device: torch.device) -> None:
         self.plan, self._device = plan, device
         self._uploader = Uploader(device, plan.upload_bytes)
         self.downloader = Downloader(device, plan.download_bytes, plan.backlog_bytes)

@@ -12,7 +12,7 @@ UPLOAD_BUFFERS, _MOST_UPLOAD_BYTES = 4, 1 << 25
 _MOST_DOWNLOAD_BYTES = 1 << 29
 
 
-class Plan:
+class MemoryPlan:
     """A model's blocks, and the bytes that they need on the device and on the host.
 
     Args:

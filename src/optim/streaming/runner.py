@@ -18,7 +18,7 @@ from ...core.runtime.placement import Offload
 from . import checks, host, modules
 from .blocks import Block, has_parameters
 from .cache import Cache, in_backward
-from .plan import Plan
+from .plan import MemoryPlan
 from .saved import SavedTensors, WatchCasts, are_hooks_in_use
 
 _runners: "weakref.WeakSet[Runner]" = weakref.WeakSet()
@@ -60,7 +60,7 @@ class Runner:
         _runners.add(self)
 
     def _plan(self, model: nn.Module) -> None:
-        plan = Plan(model, self._layers, self._budget)
+        plan = MemoryPlan(model, self._layers, self._budget)
         if self.device.type != "cpu":
             plan.check_budget()
         self.cache = Cache(plan, self.device)
@@ -79,7 +79,7 @@ class Runner:
         self._structure = _structure_of(model)
 
     def _follow_changes(self) -> None:
-        """Plan again if the model has other modules or parameters, as it has after PEFT."""
+        """MemoryPlan again if the model has other modules or parameters, as it has after PEFT."""
         if (model := self._model()) is None or _structure_of(model) == self._structure:
             return
         if self.offload:
