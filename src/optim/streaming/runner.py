@@ -79,7 +79,7 @@ class Runner:
         self._structure = _structure_of(model)
 
     def _follow_changes(self) -> None:
-        """MemoryPlan again if the model has other modules or parameters, as it has after PEFT."""
+        """Plan again if the model has other modules or parameters, as it has after PEFT."""
         if (model := self._model()) is None or _structure_of(model) == self._structure:
             return
         if self.offload:
