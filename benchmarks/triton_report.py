@@ -5,7 +5,6 @@ import dataclasses
 import re
 import subprocess
 import tempfile
-import warnings
 
 import numpy as np
 import torch
@@ -140,8 +139,7 @@ def kernels_in_use():
 
 
 def every_kernel():
-    with warnings.catch_warnings(action="ignore"):  # Some formats are unsafe for some rules.
-        kernels = kernels_in_use()
+    kernels = kernels_in_use()
     spilling = 0
     for kernel in kernels:
         launcher, spills = gpu_launcher(kernel), []
