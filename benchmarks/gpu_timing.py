@@ -135,12 +135,16 @@ def measure_whole_tensor_rules(device, rounds, shrink):
     print(table(("work", "ms", "× torch", "target"), rows), flush=True)
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+def parse_options(description):
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--device", type=torch.device, default="cuda")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--shrink", type=int, default=1, help="divide each tensor's size by this")
-    options = parser.parse_args()
+    return parser.parse_args()
+
+
+if __name__ == "__main__":
+    options = parse_options(__doc__)
     if options.device.type == "cuda":
         torch.cuda.set_device(options.device.index or 0)
         print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")

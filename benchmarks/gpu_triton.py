@@ -1,9 +1,7 @@
 """Time Triton's AdamW8bit on a GPU, beside our own CUDA kernel and torch's fused AdamW."""
 
-import argparse
-
 import torch
-from gpu_timing import WORKS, parameters, verdict
+from gpu_timing import WORKS, parameters, parse_options, verdict
 
 import slimstep.optim
 from slimstep.backends import DeviceId
@@ -41,11 +39,7 @@ def measure(work, device, rounds, shrink):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", type=torch.device, default="cuda")
-    parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--shrink", type=int, default=1, help="divide each tensor's size by this")
-    options = parser.parse_args()
+    options = parse_options(__doc__)
     if options.device.type != "cpu":
         torch.get_device_module(options.device).set_device(options.device.index or 0)
     del torch_backend.GENERATORS["cuda"][1:]  # Or Triton could stand in for the CUDA kernel.

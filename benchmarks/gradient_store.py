@@ -1,4 +1,4 @@
-"""What the gradient store costs: in an update's error, in held-out loss, and in the time to clip."""
+"""What the gradient store costs: in an update's error, and in held-out loss."""
 
 import argparse
 import statistics
@@ -8,9 +8,7 @@ from language_model import Transformer, batches, tokens
 
 import slimstep
 import slimstep.optim
-from slimstep.cli import workloads
 from slimstep.cli.table import table
-from slimstep.cli.timing import interleaved
 
 FORMATS = ("bf16", "int8")
 #: For each study of the loss: the optimizer with the int8 store, and the one without.
@@ -82,47 +80,15 @@ def print_loss_gap(study, steps, seeds):
     )
 
 
-def clipped_step(shapes, in_step):
-    """A step from a filled int8 store, clipped by `max_grad_norm` or by `clip_grad_norm_`."""
-    params = [torch.zeros(it, dtype=torch.bfloat16, requires_grad=True) for it in shapes]
-    limit = 1e-3  # Low enough to clip.
-    optimizer = slimstep.optim.AdamW8bit(
-        params, gradients="int8", max_grad_norm=limit if in_step else None
-    )
-    for param, (weight, grad) in zip(params, workloads.arrays(shapes)):
-        param.data.copy_(torch.from_numpy(weight))
-        param.backward(torch.from_numpy(grad).bfloat16())
-
-    def step():
-        if not in_step:
-            torch.nn.utils.clip_grad_norm_(params, limit)
-        optimizer.step()
-
-    step()
-    return step
-
-
-def print_clipping_times(model):
-    shapes = workloads.MODELS[model]()
-    ways = {"max_grad_norm": True, "clip_grad_norm_": False}
-    times = interleaved({name: clipped_step(shapes, it) for name, it in ways.items()}, 40)
-    base = times["max_grad_norm"]
-    rows = [(name, f"{1e3 * it:.1f}", f"{it / base:.3f}") for name, it in times.items()]
-    print(table(("clipped by", "ms", "ratio"), rows))
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("study", choices=("error", *PAIRS, "clipping"))
+    parser.add_argument("study", choices=("error", *PAIRS))
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--seeds", type=int, default=8)
-    parser.add_argument("--model", default="gpt2", choices=workloads.MODELS, help="for clipping")
     options = parser.parse_args()
     if options.study == "error":
         rows, _ = tokens()
         errors = [(count, *update_errors(count, options.steps // 4, rows)) for count in (1, 8, 32)]
         print(table(("micro-batches", *(f"update error, {it}" for it in FORMATS)), errors))
-    elif options.study == "clipping":
-        print_clipping_times(options.model)
     else:
         print_loss_gap(options.study, options.steps, options.seeds)

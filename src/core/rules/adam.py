@@ -54,8 +54,12 @@ def least_bits(h: Hyper) -> dict[str, int]:
     or it would shrink each time that √v is rounded. And amsgrad's maximum keeps what 4 bits get wrong.
     """
     beta1, beta2 = h.betas[:2]
-    names = ["m", "v"] if beta1 * beta1 > beta2 else ["m"] if beta1 > 0.97 else []
-    return dict.fromkeys(names + ["v", "vmax"] * getattr(h, "amsgrad", False), 8)
+    bits = {"m": 8} if beta1 > 0.97 else {}
+    if beta1 * beta1 > beta2:
+        bits |= {"m": 8, "v": 8}
+    if getattr(h, "amsgrad", False):
+        bits |= {"v": 8, "vmax": 8}
+    return bits
 
 
 def normalised(xp: Namespace, average: Array, new: Moments, h: Hyper, factor: Scalar) -> Array:
